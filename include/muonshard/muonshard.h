@@ -1,0 +1,463 @@
+/* muonshard: the Muon optimizer, sharded over ranks.
+ *
+ * A trainer joins a world, describes the pieces of the parameters that it holds, and steps. Each
+ * matrix has one owner, which keeps its state and orthogonalizes it.
+ *
+ * A function marked "Collective" is called by every trainer of the world, in the same order. A bad
+ * argument on one rank makes it fail on all of them, with the same message and nothing changed.
+ * One thread at a time may use a world and its optimizers. The library never exits, aborts or
+ * prints. Zero is the default of every field unless its comment says otherwise. */
+#ifndef MUONSHARD_MUONSHARD_H
+#define MUONSHARD_MUONSHARD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MUON_API __attribute__((visibility("default")))
+
+/* ---- Limits and errors ---- */
+
+#define MUON_MAX_DIMS 5
+#define MUON_MAX_NAME_BYTES 1024
+#define MUON_MAX_BLOCKS 4096          /* in one split */
+#define MUON_MAX_STEPS 99             /* of Newton-Schulz */
+#define MUON_MAX_SHORT_SIDE 65536     /* of a matrix */
+#define MUON_MAX_LONG_SIDE (1 << 24)  /* of a matrix */
+#define MUON_MAX_ELEMENTS (1LL << 40) /* of a parameter */
+#define MUON_MAX_MATRICES (1 << 22)   /* of an optimizer */
+#define MUON_MAX_PIECES (1 << 20)     /* on one rank */
+#define MUON_MAX_RANKS (1 << 17)
+
+typedef enum muon_status {
+  MUON_OK,
+  MUON_ERROR_ARGUMENT,  /* a value is wrong or past a limit */
+  MUON_ERROR_MISMATCH,  /* ranks differ in version, settings, descriptions, gradients or calls */
+  MUON_ERROR_STATE,     /* the call is out of order, or an earlier fault forbids it */
+  MUON_ERROR_MEMORY,    /* an allocation failed */
+  MUON_ERROR_DEVICE,    /* a GPU or a numerical library failed or is missing */
+  MUON_ERROR_TRANSPORT, /* MPI, NCCL or the caller's link failed or is missing */
+  MUON_ERROR_TIMEOUT,   /* a rank missed the deadline */
+  MUON_ERROR_FILE       /* a file cannot be read or written, or is damaged */
+} muon_status;
+
+/* The cause of this thread's latest error. It lasts until the thread's next call. */
+MUON_API const char *muon_last_error(void);
+MUON_API const char *muon_version(void);
+
+/* ---- Worlds ---- */
+
+typedef struct muon_world muon_world;
+
+typedef struct muon_world_options {
+  bool service;       /* this rank will call muon_serve() instead of training */
+  int64_t timeout_ms; /* deadline of collective calls; 0: MUONSHARD_TIMEOUT_MS, or 30 minutes */
+} muon_world_options;
+
+typedef struct muon_world_info {
+  int32_t rank; /* trainers come first, then service ranks */
+  int32_t trainers;
+  int32_t services;
+  int32_t local_rank;     /* among this node's ranks of the same role */
+  int32_t local_trainers; /* on this node */
+} muon_world_info;
+
+/* Collective, service ranks included. Under mpirun or srun, joins all launched ranks, and
+ * initializes MPI unless the caller has. Anywhere else, makes a world of one. `options` may be
+ * NULL. muonshard/mpi.h builds a world from a communicator. */
+MUON_API muon_status muon_world_create(const muon_world_options *options, muon_world **world);
+
+#define MUON_LINK_SLOTS 5
+
+typedef struct muon_message {
+  void *data;
+  int64_t bytes; /* never 0 */
+  int32_t peer;  /* never this rank */
+  bool send;
+  bool done; /* set by the link's wait() */
+} muon_message;
+
+/* Moves host memory between ranks for a framework that has its own processes, as torchrun does.
+ * A slot has one batch in flight at most, with at most one send and one receive per peer. Messages
+ * match in order within a slot, so the slot can serve as a tag. The array stays valid until all of
+ * it is done. */
+typedef struct muon_link {
+  void *context;
+  int32_t rank;
+  int32_t size;
+  /* Starts the messages and does not wait for peers. */
+  muon_status (*post)(void *context, int32_t slot, muon_message *messages, int32_t count);
+  /* Waits for the slot's batch and marks what has finished. Running out of time is no error: it
+   * leaves messages unmarked. Only worlds with service ranks pass 0 (poll) or -1 (no limit). */
+  muon_status (*wait)(void *context, int32_t slot, int64_t timeout_ms);
+} muon_link;
+
+/* Collective. The link is copied; its context must outlive the world. NULL: a world of one. */
+MUON_API muon_status muon_world_create_linked(const muon_link *link,
+                                              const muon_world_options *options,
+                                              muon_world **world);
+
+MUON_API muon_world_info muon_world_describe(const muon_world *world);
+
+/* Collective. Concatenates `bytes` of host memory from each trainer into `all`, in rank order.
+ * It is meant for small values: a loss, an address, a request to stop. */
+MUON_API muon_status muon_world_allgather(muon_world *world, const void *mine, int64_t bytes,
+                                          void *all);
+
+/* Collective. Destroys the optimizers that remain, lets the service ranks exit, and finalizes MPI
+ * if the world initialized it. Accepts NULL. A trainer that fails alone should skip this call and
+ * exit with a nonzero status, which makes the launcher end the job. */
+MUON_API muon_status muon_world_destroy(muon_world *world);
+
+/* ---- Parameters and pieces ---- */
+
+typedef enum muon_dtype { MUON_F32, MUON_BF16, MUON_F16 } muon_dtype;
+
+typedef enum muon_method {
+  MUON_METHOD_AUTO, /* the fastest that keeps the accuracy band, from shape and device alone */
+  MUON_METHOD_GRAM_NS,
+  MUON_METHOD_GRAM_RATIONAL,
+  MUON_METHOD_STREAMING_POWER,
+  MUON_METHOD_NEWTON_SCHULZ
+} muon_method;
+
+/* What streaming_power makes of a singular value s of the matrix scaled to Frobenius norm 1. */
+typedef enum muon_spectral {
+  MUON_SPECTRAL_SIGN, /* 1: Muon */
+  MUON_SPECTRAL_CLIP, /* min(s / argument, 1) */
+  MUON_SPECTRAL_POWER /* s to the power of argument */
+} muon_spectral;
+
+typedef struct muon_method_options {
+  muon_method method;
+  int32_t steps;             /* of Newton-Schulz; 0: one per triple. The last triple repeats. */
+  int32_t coefficient_count; /* triples (a, b, c); 0: Polar Express */
+  const float *coefficients;
+  float tolerance; /* gram_rational: the largest distance from 1 of a singular value; 0: default */
+  muon_spectral spectral;
+  float spectral_argument;
+} muon_method_options;
+
+/* The method's name, or NULL past the last one. */
+MUON_API const char *muon_method_name(muon_method method);
+MUON_API muon_status muon_method_parse(const char *name, muon_method *method);
+
+typedef enum muon_cut {
+  MUON_CUT_DEFAULT, /* two dimensions are a matrix, three a stack of matrices */
+  MUON_CUT_STACK,   /* every dimension before the last two indexes a stack */
+  MUON_CUT_FLATTEN, /* one matrix, [first dimension, all the others], as for a convolution */
+  MUON_CUT_PASSIVE  /* no matrices: counted in the verdict, averaged if partial, never updated */
+} muon_cut;
+
+typedef enum muon_scale {
+  MUON_SCALE_ORIGINAL,       /* sqrt(max(1, outputs / inputs)) */
+  MUON_SCALE_MATCH_RMS_ADAMW /* 0.2 sqrt(max(outputs, inputs)) */
+} muon_scale;
+
+/* Cuts one side of each matrix into blocks that are orthogonalized apart. */
+typedef struct muon_split {
+  int32_t blocks;       /* 0 or 1: no split */
+  int32_t axis;         /* of the matrix as stored: 0 cuts the rows, 1 the columns */
+  const int64_t *sizes; /* of the blocks; NULL: equal blocks, or runs of 1 when interleaved */
+  bool interleaved;     /* `sizes` are the lengths of runs, and the runs repeat along the axis */
+} muon_split;
+
+/* A whole parameter. Every rank that names it must describe it alike. */
+typedef struct muon_parameter {
+  const char *name; /* UTF-8 */
+  int32_t dims;
+  int64_t shape[MUON_MAX_DIMS];
+  muon_dtype weight_type;
+  muon_dtype gradient_type;
+  muon_cut cut;
+  muon_split split;
+  bool transposed; /* stored as [inputs, outputs] */
+  bool partial;    /* replicas hold different gradients, which the step averages */
+  muon_scale scale;
+  muon_method_options method;
+} muon_parameter;
+
+typedef struct muon_box {
+  int64_t offset[MUON_MAX_DIMS];
+  int64_t extent[MUON_MAX_DIMS];
+} muon_box;
+
+/* Memory that holds a box. Strides count elements; if all are 0, the box is dense and row-major. */
+typedef struct muon_tensor {
+  void *data; /* the box's first element */
+  int64_t strides[MUON_MAX_DIMS];
+} muon_tensor;
+
+/* The box of a parameter that this rank holds. Over all ranks, a parameter's pieces must cover it,
+ * and any two are either disjoint or the same box (replicas). A piece may be empty, and a rank may
+ * hold several pieces of one parameter. */
+typedef struct muon_piece {
+  muon_parameter parameter;
+  bool whole; /* the piece is the whole parameter, and `box` is ignored */
+  muon_box box;
+  int32_t group;      /* index into this rank's muon_step_args.groups */
+  muon_tensor weight; /* in the device's memory; unused for a passive parameter */
+} muon_piece;
+
+/* ---- Optimizers ---- */
+
+typedef struct muon_optimizer muon_optimizer;
+
+typedef enum muon_device_kind {
+  MUON_DEVICE_CPU,
+  MUON_DEVICE_CUDA,
+  MUON_DEVICE_CHECKING /* for tests: a slow CPU device that rounds where a GPU does */
+} muon_device_kind;
+
+typedef enum muon_transport {
+  MUON_TRANSPORT_AUTO,  /* the world's link for host memory, NCCL for GPU memory */
+  MUON_TRANSPORT_STAGED /* the world's link, through pinned host buffers */
+} muon_transport;
+
+typedef enum muon_policy {
+  MUON_POLICY_BALANCED, /* weighs arithmetic, traffic, speeds and memory caps */
+  MUON_POLICY_M2N,      /* longest first by short^2 x long; this and the rest are for comparison */
+  MUON_POLICY_ROUND_ROBIN,
+  MUON_POLICY_EQUAL_COUNTS /* the same number of each shape on every owner */
+} muon_policy;
+
+/* A source of device memory, aligned to 256 bytes on a GPU and 64 on the CPU. Steps never call it.
+ */
+typedef struct muon_allocator {
+  void *context;
+  void *(*allocate)(void *context, int64_t bytes); /* NULL on failure */
+  void (*release)(void *context, void *memory);
+} muon_allocator;
+
+/* What one rank brings. Ranks may differ in all of it. */
+typedef struct muon_resources {
+  int32_t threads;         /* 0: OMP_NUM_THREADS, or this rank's share of the node's processors */
+  int32_t gpu;             /* the CUDA ordinal; a service rank finds a free GPU instead */
+  double speed;            /* of its arithmetic, relative to other owners; 0: 1 */
+  int64_t state_cap_bytes; /* the most state that it may own; 0: no cap */
+  muon_allocator allocator;
+} muon_resources;
+
+/* Start from MUON_CONFIG_INIT. Trainers must agree on all but `resources` and the paths. */
+typedef struct muon_config {
+  size_t size;
+  muon_device_kind device;
+  muon_resources resources;
+  /* Cap on a rank's scratch memory. 0: 256 MiB on the CPU and 4 GiB on a GPU, raised if one matrix
+   * needs more. A stated cap that is too small for one matrix is refused. */
+  int64_t workspace_bytes;
+  double max_grad_norm; /* 0: no clipping. INFINITY only measures the norm. */
+  uint64_t seed;        /* of stochastic rounding */
+  muon_transport transport;
+  bool share_gpus; /* allows several ranks on one GPU */
+  bool bf16_wire;  /* fp32 gradients of matrices travel as bf16, rounded stochastically */
+  bool mixed;      /* beside service ranks, matrices that are whole on a trainer stay there */
+  bool early;      /* gradients are sent to service ranks from muon_gradient_ready() */
+  bool delay;      /* each update is applied by the following step, with that step's rates */
+  muon_policy policy;
+  const char *profile_path; /* costs measured by `muonshard bench`; NULL: a formula */
+  const char *trace_prefix; /* rank R writes PREFIX.R.json for Perfetto; NULL: MUONSHARD_TRACE */
+} muon_config;
+
+#define MUON_CONFIG_INIT                                                                           \
+  { .size = sizeof(muon_config) }
+
+/* Collective. Plans who owns what and allocates all that steps need. The descriptions are copied.
+ * Later calls know a piece by its index in `pieces`. `config` may be NULL. */
+MUON_API muon_status muon_optimizer_create(muon_world *world, const muon_config *config,
+                                           const muon_piece *pieces, int64_t count,
+                                           muon_optimizer **optimizer);
+
+/* Collective. Accepts NULL. */
+MUON_API muon_status muon_optimizer_destroy(muon_optimizer *optimizer);
+
+/* Between steps: tells the optimizer that a piece's weight now lives elsewhere. */
+MUON_API muon_status muon_piece_move(muon_optimizer *optimizer, int64_t piece,
+                                     const muon_tensor *weight);
+
+/* Runs a service rank until the trainers destroy their world. It computes on the kind of device
+ * that the trainers use, or on the CPU if `on_cpu`. `resources` may be NULL. */
+MUON_API muon_status muon_serve(muon_world *world, const muon_resources *resources, bool on_cpu);
+
+/* ---- Steps ---- */
+
+/* These mean what they mean in torch.optim.Muon. Holders of one parameter must agree on them. */
+typedef struct muon_group {
+  double lr;
+  double weight_decay;
+  double momentum;
+  double eps; /* floors the norm only while a matrix's gradient is exactly zero */
+  bool nesterov;
+} muon_group;
+
+#define MUON_GROUP_INIT                                                                            \
+  { .lr = 1e-3, .weight_decay = 0.1, .momentum = 0.95, .eps = 1e-7, .nesterov = true }
+
+typedef struct muon_gradient {
+  muon_tensor tensor; /* `data` is NULL if this rank has no gradient for the piece */
+  /* The memory holds no gradient. A replica of a passive, partial parameter that has none passes
+   * this with a buffer, to receive the average of the others. */
+  bool absent;
+} muon_gradient;
+
+typedef struct muon_step_args {
+  const muon_group *groups;
+  int32_t group_count;
+  const muon_gradient *gradients; /* one per piece */
+  double loss_scale;              /* the gradients are this many times too large; 0: 1 */
+  bool skip;                      /* any trainer may make all skip, as for a non-finite gradient */
+  void *stream;                   /* the cudaStream_t that the step's work is ordered on */
+  bool *active;                   /* optional output, one per piece: some rank has a gradient */
+} muon_step_args;
+
+typedef struct muon_verdict {
+  bool skipped; /* a gradient was not finite: no weight and no state changes on any rank */
+  /* The global norm, unscaled and before clipping. NaN if gradients are partial and
+   * max_grad_norm is 0, since it would cost memory and a second round trip. */
+  double grad_norm;
+  /* Clipping and unscaling in one factor. Multiply passive gradients by it before use. */
+  double gradient_scale;
+} muon_verdict;
+
+/* Collective. Reaches the verdict, averages passive partial gradients in place and starts the
+ * transfers. The memory of weights and other gradients is borrowed until muon_step_end() returns;
+ * those gradients are never written. `verdict` may be NULL. After an error no step is open. */
+MUON_API muon_status muon_step_begin(muon_optimizer *optimizer, const muon_step_args *args,
+                                     muon_verdict *verdict);
+
+/* Collective. Finishes the step, skipped or not. On a GPU, work that is queued on the step's
+ * stream afterwards sees the new weights and may overwrite the gradients. After a fault in
+ * mid-step, the optimizer refuses steps, reads and saves until a checkpoint is loaded. */
+MUON_API muon_status muon_step_end(muon_optimizer *optimizer);
+
+/* Collective. muon_step_begin(), then muon_step_end(). */
+MUON_API muon_status muon_step(muon_optimizer *optimizer, const muon_step_args *args,
+                               muon_verdict *verdict);
+
+/* With config.early: hands over a gradient that is final, and never waits for another rank.
+ * Gradients leave in about the reverse order of the pieces. The next muon_step_begin() must be
+ * given the same memory, unchanged, and must be this world's next collective call. */
+MUON_API muon_status muon_gradient_ready(muon_optimizer *optimizer, int64_t piece,
+                                         const muon_tensor *gradient, void *stream);
+
+/* ---- State ---- */
+
+typedef enum muon_field {
+  MUON_FIELD_MOMENTUM,       /* the parameter's shape */
+  MUON_FIELD_DELAYED_UPDATE, /* the parameter's shape; with config.delay */
+  MUON_FIELD_BASIS,          /* [matrices in the stack, n, n], n the short side; streaming_power */
+  MUON_FIELD_SINGULAR_VALUES /* [matrices in the stack, n], of the latest normalized input */
+} muon_field;
+
+/* A box of one parameter's state, as fp32 in the caller's memory. */
+typedef struct muon_state_box {
+  const char *name;
+  muon_field field;
+  int32_t block; /* of the split, for a basis or singular values */
+  bool whole;    /* the whole field; `box` is ignored */
+  muon_box box;
+  muon_tensor tensor; /* in the device's memory */
+} muon_state_box;
+
+/* Collective. Each trainer lists any boxes, or none, wherever their owners are. The calls order
+ * their work on `stream` and return when it is finished. */
+MUON_API muon_status muon_state_read(muon_optimizer *optimizer, const muon_state_box *boxes,
+                                     int64_t count, void *stream);
+MUON_API muon_status muon_state_write(muon_optimizer *optimizer, const muon_state_box *boxes,
+                                      int64_t count, void *stream);
+
+/* The keys of stochastic rounding, which a resumed run needs to repeat the bits of the first. */
+typedef struct muon_progress {
+  int64_t steps; /* taken and not skipped */
+  uint64_t seed;
+} muon_progress;
+
+MUON_API muon_progress muon_progress_get(const muon_optimizer *optimizer);
+/* Collective. Also drops delayed updates, so call it before writing them. */
+MUON_API muon_status muon_progress_set(muon_optimizer *optimizer, const muon_progress *progress);
+
+/* ---- Reports ---- */
+
+typedef struct muon_block_info {
+  int64_t matrices; /* in the stack */
+  int64_t rows;
+  int64_t cols;
+  muon_method method; /* never MUON_METHOD_AUTO */
+  bool delayed;       /* an update waits for the next step */
+} muon_block_info;
+
+/* Describes one block of a parameter's split; an unsplit parameter has block 0 alone. */
+MUON_API muon_status muon_block_describe(const muon_optimizer *optimizer, const char *name,
+                                         int32_t block, muon_block_info *info);
+
+typedef enum muon_phase {
+  MUON_PHASE_MEASURE,       /* reading gradients for the verdict */
+  MUON_PHASE_AGREE,         /* waiting for the verdict of all ranks */
+  MUON_PHASE_GATHER,        /* packing, sending and summing gradients, waits included */
+  MUON_PHASE_ORTHOGONALIZE, /* momentum and the method */
+  MUON_PHASE_SCATTER,       /* packing and sending updates, waits included */
+  MUON_PHASE_APPLY,         /* decay and the change to the weights */
+  MUON_PHASE_COUNT
+} muon_phase;
+
+MUON_API const char *muon_phase_name(muon_phase phase);
+
+/* One rank's share, and its counters since the optimizer was created. */
+typedef struct muon_stats {
+  int32_t threads;
+  int64_t rounds;
+  int64_t owned_matrices;
+  int64_t owned_elements;
+  int64_t state_bytes;     /* momentum and method state */
+  int64_t buffer_bytes;    /* whole gradients and delayed updates, for the options that keep them */
+  int64_t workspace_bytes; /* scratch, within the cap */
+  double predicted_seconds; /* the planner's estimate of a step on this rank */
+  int64_t steps;
+  int64_t skipped_steps;
+  int64_t orthogonalized; /* matrices */
+  int64_t redone;         /* matrices that took their method's fallback */
+  int64_t dropped;        /* matrices whose update was not finite, and so was zeroed */
+  double flops;           /* that the methods need; a symmetric product counts half */
+  int64_t sent_bytes;     /* gradients and updates */
+  int64_t received_bytes;
+  double seconds[MUON_PHASE_COUNT]; /* of the host; a GPU's time shows where the host waits */
+} muon_stats;
+
+MUON_API muon_stats muon_stats_get(const muon_optimizer *optimizer);
+/* Collective. Fills one entry per rank, service ranks included. */
+MUON_API muon_status muon_stats_gather(muon_optimizer *optimizer, muon_stats *all);
+/* "none", "mpi", "link", "nccl" or "staged". */
+MUON_API const char *muon_transport_name(const muon_optimizer *optimizer);
+
+/* ---- The methods alone ---- */
+
+typedef struct muon_orthogonalizer muon_orthogonalizer;
+
+typedef struct muon_orthogonalize_args {
+  int64_t count;
+  int64_t rows;
+  int64_t cols;
+  muon_dtype type;    /* of input and output */
+  muon_tensor input;  /* [count, rows, cols] */
+  muon_tensor output; /* [count, rows, cols]; it must not overlap the input */
+  muon_method_options method;
+  void *stream;
+} muon_orthogonalize_args;
+
+/* Uses the device, resources and workspace cap of `config`, which may be NULL. Needs no world. */
+MUON_API muon_status muon_orthogonalizer_create(const muon_config *config,
+                                                muon_orthogonalizer **orthogonalizer);
+/* Writes each matrix's approximate polar factor. streaming_power starts from a fresh basis. */
+MUON_API muon_status muon_orthogonalize(muon_orthogonalizer *orthogonalizer,
+                                        const muon_orthogonalize_args *args);
+MUON_API void muon_orthogonalizer_destroy(muon_orthogonalizer *orthogonalizer);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,81 @@
+/* Errors, host memory, time and integer helpers, for the library and its modules. */
+#ifndef MUON_BASE_H
+#define MUON_BASE_H
+
+#include <muonshard/muonshard.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifdef __CUDACC__
+#define MUON_INLINE static inline __host__ __device__
+#else
+#define MUON_INLINE static inline
+#endif
+
+#define MUON_ERROR_BYTES 1536
+
+/* This thread's message. A module points it at the library's when it is attached. */
+extern char *(*muon_error_buffer)(void);
+
+/* The arguments may include muon_last_error(), to add context to it. */
+void muon_error_set(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Records the message and evaluates to `status`. */
+#define MUON_FAIL(status, ...) (muon_error_set(__VA_ARGS__), (status))
+
+#define MUON_CHECK(condition, status, ...)                                                         \
+  do {                                                                                             \
+    if (!(condition)) return MUON_FAIL(status, __VA_ARGS__);                                       \
+  } while (0)
+
+#define MUON_REQUIRE(condition, ...) MUON_CHECK(condition, MUON_ERROR_ARGUMENT, __VA_ARGS__)
+
+#define MUON_TRY(call)                                                                             \
+  do {                                                                                             \
+    const muon_status tried = (call);                                                              \
+    if (tried != MUON_OK) return tried;                                                            \
+  } while (0)
+
+/* Zeroed host memory, released by free(). A count of 0 still gives a pointer. */
+void *muon_allocate(int64_t count, size_t size);
+
+/* Sets `pointer` to `count` zeroed elements, or returns the error from the calling function. */
+#define MUON_NEW(pointer, count)                                                                   \
+  do {                                                                                             \
+    (pointer) = (__typeof__(pointer))muon_allocate(count, sizeof(__typeof__(*(pointer))));         \
+    if (!(pointer)) return MUON_ERROR_MEMORY;                                                      \
+  } while (0)
+
+/* Bytes that grow. Zero is empty, and free(data) releases them. */
+typedef struct muon_bytes {
+  char *data;
+  int64_t size;
+  int64_t capacity;
+} muon_bytes;
+
+muon_status muon_bytes_resize(muon_bytes *bytes, int64_t size);
+muon_status muon_bytes_append(muon_bytes *bytes, const void *data, int64_t size);
+
+/* A monotonic clock. */
+double muon_seconds(void);
+
+/* One pause of a polling loop that began at `start_seconds`: a yield at first, then sleeps that
+ * grow with the wait, up to `longest_us`. Returns false once `timeout_ms` (-1: none) has passed. */
+bool muon_pause(double start_seconds, int64_t timeout_ms, int64_t longest_us);
+
+MUON_INLINE int64_t muon_min(int64_t a, int64_t b) { return a < b ? a : b; }
+MUON_INLINE int64_t muon_max(int64_t a, int64_t b) { return a > b ? a : b; }
+MUON_INLINE int64_t muon_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+MUON_INLINE int64_t muon_round_up(int64_t a, int64_t b) { return muon_ceil_div(a, b) * b; }
+MUON_INLINE int64_t muon_dtype_bytes(muon_dtype type) { return type == MUON_F32 ? 4 : 2; }
+
+/* For qsort: negative, zero or positive. */
+#define MUON_COMPARE(a, b) (((a) > (b)) - ((a) < (b)))
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,90 @@
+/* Momentum and orthogonalization of same-shape batches, on any device. */
+#ifndef MUON_METHOD_H
+#define MUON_METHOD_H
+
+#include "device/device.h"
+
+/* A method, resolved for one shape and one kind of device. It is plain data with zeroed padding:
+ * matrices whose recipes have equal bytes may share a batch. */
+typedef struct muon_recipe {
+  int64_t rows; /* as stored; either side may be the short one */
+  int64_t cols;
+  muon_method method; /* never MUON_METHOD_AUTO */
+  muon_device_kind device;
+  int32_t steps;
+  float coefficients[MUON_MAX_STEPS][3];
+  bool restart_after[MUON_MAX_STEPS];
+  float tolerance;
+  muon_spectral spectral;
+  float spectral_argument;
+} muon_recipe;
+
+/* A pure function, which refuses bad options. It is cheap enough to call once per parameter. */
+muon_status muon_recipe_resolve(const muon_method_options *options, muon_device_kind device,
+                                int64_t rows, int64_t cols, muon_recipe *recipe);
+
+/* The arithmetic that one matrix needs. Symmetric and triangular products count their nonzero
+ * half, and `half` is the part that the device runs on 16-bit inputs. */
+typedef struct muon_flops {
+  double total;
+  double half;
+} muon_flops;
+
+muon_flops muon_recipe_flops(const muon_recipe *recipe);
+
+/* State beside the momentum, all zeros at the start. streaming_power keeps its basis, dense n x n,
+ * then n singular values; the other methods keep nothing. */
+int64_t muon_recipe_state_floats(const muon_recipe *recipe);
+
+/* Device memory for a batch, in multiples of MUON_ALIGNMENT. Neither shrinks as `count` grows. */
+typedef struct muon_footprint {
+  int64_t kept_bytes;    /* untouched by others from start to finish */
+  int64_t scratch_bytes; /* shared by all batches: its contents last for one call */
+} muon_footprint;
+
+muon_footprint muon_recipe_footprint(const muon_device *device, const muon_recipe *recipe,
+                                     int64_t count);
+
+/* One matrix. With g = gradient_scale gradient:
+ *   momentum = beta momentum + (1 - beta) g
+ *   x = nesterov ? (1 - beta) g + beta momentum : momentum
+ *   update = method(x / |x|), with |x| floored at eps if g is all zeros
+ * On the CPU the bits depend on the values and the recipe alone: not on strides, types, alignment,
+ * the number of threads or the rest of the batch. */
+typedef struct muon_job {
+  muon_view gradient; /* finite. Only muon_batch_start() reads it. */
+  float gradient_scale;
+  float beta;
+  float one_minus_beta; /* rounded from the fp64 difference */
+  float eps;
+  bool nesterov;
+  float *momentum;  /* dense rows x cols; NULL: x = g */
+  float *state;     /* muon_recipe_state_floats() of them */
+  muon_view update; /* output; the optimizer passes dense fp16 */
+} muon_job;
+
+/* All that it points to stays valid and unchanged from start to finish. */
+typedef struct muon_batch {
+  const muon_recipe *recipe;
+  const muon_job *jobs;
+  int64_t count;
+  void *kept;
+  void *scratch;
+  int32_t *flags; /* `count` entries of pinned memory, for the method's own use */
+  muon_event *event;
+} muon_batch;
+
+typedef struct muon_outcome {
+  int64_t redone;  /* matrices that took the method's fallback */
+  int64_t dropped; /* matrices whose update was still not finite, and is now zero */
+} muon_outcome;
+
+/* Queues the batch without waiting for the device. Other batches may start before it finishes. */
+muon_status muon_batch_start(muon_device *device, const muon_batch *batch);
+
+/* Waits for the batch's failure flags, redoes flagged matrices, and adds to `outcome`. Work that is
+ * queued afterwards sees finite updates. */
+muon_status muon_batch_finish(muon_device *device, const muon_batch *batch, int64_t timeout_ms,
+                              muon_outcome *outcome);
+
+#endif

@@ -1,0 +1,31 @@
+pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
+
+# Relative to the checkout's root, where tests run, so that a copy of the build works elsewhere.
+add_compile_definitions(MUON_TEST_DATA="tests/data")
+include_directories(${CMAKE_CURRENT_SOURCE_DIR})
+
+# Adds a Criterion program, bin/test-NAME, that sees the library's internals.
+function(muon_add_unit_test name)
+  add_executable(test-${name} ${ARGN})
+  target_link_libraries(test-${name} PRIVATE muon_core PkgConfig::CRITERION)
+  add_test(NAME ${name} COMMAND test-${name} --jobs 1 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+endfunction()
+
+# Adds a test that runs the given mpirun arguments on this host.
+function(muon_add_mpi_test name)
+  add_test(NAME ${name} COMMAND ${PROJECT_SOURCE_DIR}/launch/local-mpirun ${ARGN}
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+endfunction()
+
+# Each folder under unit/ is one program.
+file(GLOB suites CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/unit unit/*)
+foreach(suite ${suites})
+  file(GLOB sources CONFIGURE_DEPENDS unit/${suite}/*.c)
+  muon_add_unit_test(${suite} ${sources})
+endforeach()
+
+foreach(part ranks checkpoint cli launch gpu bench)
+  add_subdirectory(${part})
+endforeach()
