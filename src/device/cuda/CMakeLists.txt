@@ -1,0 +1,18 @@
+if(MUONSHARD_CUDA)
+  find_package(CUDAToolkit 12 QUIET)
+endif()
+if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+  message(STATUS "Building without CUDA and NCCL")
+  return()
+endif()
+
+# The runtime is static, so that it cannot clash with the one that PyTorch brings.
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATH_SUFFIXES include)
+if(NCCL_INCLUDE_DIR)
+  muon_add_module(nccl ${PROJECT_SOURCE_DIR}/src/transport/nccl.c)
+  target_include_directories(muon_nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_link_libraries(muon_nccl PRIVATE CUDA::cudart_static)
+  target_link_options(muon_nccl PRIVATE LINKER:--no-undefined)
+else()
+  message(STATUS "Building without NCCL: nccl.h was not found")
+endif()
