@@ -1,0 +1,84 @@
+#include "format/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* The disk starts on each such stretch while the next is written, so the last sync is short. */
+#define WRITEBACK_BYTES (8 << 20)
+
+muon_status muon_file_fail(const char *verb, const char *path) {
+  const muon_status status = errno == ENOMEM ? MUON_ERROR_MEMORY : MUON_ERROR_FILE;
+  return MUON_FAIL(status, "cannot %s %s: %s", verb, path, strerror(errno));
+}
+
+muon_status muon_path_join(const char *directory, const char *name, char path[PATH_MAX]) {
+  MUON_CHECK(snprintf(path, PATH_MAX, "%s/%s", directory, name) < PATH_MAX, MUON_ERROR_FILE,
+             "the path %.200s... is too long", directory);
+  return MUON_OK;
+}
+
+static muon_status open_with(const char *path, int flags, const char *verb, muon_file *file) {
+  *file = (muon_file){.descriptor = open(path, flags | O_CLOEXEC, 0666)};
+  if (file->descriptor < 0) return muon_file_fail(verb, path);
+  file->open = true;
+  snprintf(file->path, sizeof file->path, "%s", path);
+  return MUON_OK;
+}
+
+muon_status muon_file_open(const char *path, muon_file *file) {
+  /* Without O_NONBLOCK, opening a named pipe would wait for a writer. */
+  MUON_TRY(open_with(path, O_RDONLY | O_NONBLOCK, "open", file));
+  struct stat about;
+  if (fstat(file->descriptor, &about) != 0 || !S_ISREG(about.st_mode)) {
+    muon_file_close(file);
+    return MUON_FAIL(MUON_ERROR_FILE, "%s is not a regular file", path);
+  }
+  file->bytes = about.st_size;
+  return MUON_OK;
+}
+
+muon_status muon_file_read(const muon_file *file, int64_t offset, int64_t bytes, void *data) {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t got =
+        pread(file->descriptor, (char *)data + done, (size_t)(bytes - done), offset + done);
+    MUON_CHECK(got != 0, MUON_ERROR_FILE, "%s is truncated: it ends before byte %ld", file->path,
+               offset + bytes);
+    if (got < 0 && errno != EINTR) return muon_file_fail("read", file->path);
+    done += muon_max(got, 0);
+  }
+  return MUON_OK;
+}
+
+muon_status muon_file_create(const char *path, muon_file *file) {
+  return open_with(path, O_WRONLY | O_CREAT | O_EXCL, "create", file);
+}
+
+muon_status muon_file_append(muon_file *file, const void *data, int64_t bytes) {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t put = write(file->descriptor, (const char *)data + done, (size_t)(bytes - done));
+    if (put < 0 && errno != EINTR) return muon_file_fail("write", file->path);
+    done += muon_max(put, 0);
+  }
+  const int64_t started = file->bytes / WRITEBACK_BYTES * WRITEBACK_BYTES;
+  file->bytes += bytes;
+  const int64_t full = file->bytes / WRITEBACK_BYTES * WRITEBACK_BYTES;
+  /* Only a hint: the commit reports what goes wrong. */
+  if (full > started)
+    sync_file_range(file->descriptor, started, full - started, SYNC_FILE_RANGE_WRITE);
+  return MUON_OK;
+}
+
+muon_status muon_file_commit(muon_file *file) {
+  if (fsync(file->descriptor) != 0) return muon_file_fail("write", file->path);
+  file->open = false;
+  return close(file->descriptor) == 0 ? MUON_OK : muon_file_fail("write", file->path);
+}
+
+void muon_file_close(muon_file *file) {
+  if (file->open) close(file->descriptor);
+  file->open = false;
+}

@@ -1,0 +1,34 @@
+/* Whole reads and writes, with errors that name the file. */
+#ifndef MUON_FILE_H
+#define MUON_FILE_H
+
+#include "base/base.h"
+
+#include <limits.h>
+
+/* Zero is closed. */
+typedef struct muon_file {
+  bool open;
+  int descriptor;
+  int64_t bytes; /* at opening, or written so far */
+  char path[PATH_MAX];
+} muon_file;
+
+/* Records "cannot VERB PATH: " and what errno says. */
+muon_status muon_file_fail(const char *verb, const char *path);
+
+muon_status muon_path_join(const char *directory, const char *name, char path[PATH_MAX]);
+
+/* Opens a regular file for reading. */
+muon_status muon_file_open(const char *path, muon_file *file);
+muon_status muon_file_read(const muon_file *file, int64_t offset, int64_t bytes, void *data);
+
+/* Opens a file that must not exist yet, for appending. */
+muon_status muon_file_create(const char *path, muon_file *file);
+muon_status muon_file_append(muon_file *file, const void *data, int64_t bytes);
+/* Returns when what was appended is on disk, and closes the file. */
+muon_status muon_file_commit(muon_file *file);
+
+void muon_file_close(muon_file *file);
+
+#endif
