@@ -2,7 +2,7 @@
 #ifndef MUON_METHOD_H
 #define MUON_METHOD_H
 
-#include "device/device.h"
+#include "device/algebra.h"
 
 /* A method, resolved for one shape and one kind of device. It is plain data with zeroed padding:
  * matrices whose recipes have equal bytes may share a batch. */
@@ -44,24 +44,6 @@ typedef struct muon_footprint {
 
 muon_footprint muon_recipe_footprint(const muon_device *device, const muon_recipe *recipe,
                                      int64_t count);
-
-/* One matrix. With g = gradient_scale gradient:
- *   momentum = beta momentum + (1 - beta) g
- *   x = nesterov ? (1 - beta) g + beta momentum : momentum
- *   update = method(x / |x|), with |x| floored at eps if g is all zeros
- * On the CPU the bits depend on the values and the recipe alone: not on strides, types, alignment,
- * the number of threads or the rest of the batch. */
-typedef struct muon_job {
-  muon_view gradient; /* finite. Only muon_batch_start() reads it. */
-  float gradient_scale;
-  float beta;
-  float one_minus_beta; /* rounded from the fp64 difference */
-  float eps;
-  bool nesterov;
-  float *momentum;  /* dense rows x cols; NULL: x = g */
-  float *state;     /* muon_recipe_state_floats() of them */
-  muon_view update; /* output; the optimizer passes dense fp16 */
-} muon_job;
 
 /* All that it points to stays valid and unchanged from start to finish. */
 typedef struct muon_batch {
