@@ -71,7 +71,7 @@ typedef struct muon_world_info {
  * NULL. muonshard/mpi.h builds a world from a communicator. */
 MUON_API muon_status muon_world_create(const muon_world_options *options, muon_world **world);
 
-#define MUON_LINK_SLOTS 5
+#define MUON_LINK_SLOTS 6
 
 typedef struct muon_message {
   void *data;

@@ -29,6 +29,7 @@ muon_status muon_box_check(const char *name, int32_t dims, const int64_t *shape,
                            const muon_box *box);
 /* Returns whether the intersection has elements. */
 bool muon_box_intersect(int32_t dims, const muon_box *a, const muon_box *b, muon_box *common);
+int32_t muon_box_longest(int32_t dims, const muon_box *box);
 /* Part `index` of `count` nearly equal parts along the longest side. It may be empty. */
 muon_box muon_box_part(int32_t dims, const muon_box *box, int64_t index, int64_t count);
 

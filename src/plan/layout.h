@@ -64,6 +64,9 @@ void muon_layout_destroy(muon_layout *layout);
 /* The entry's index, or -1. */
 int64_t muon_layout_find(const muon_layout *layout, const char *name);
 
+/* The given rank among the holders, or NULL. */
+const muon_holder *muon_shard_holder(const muon_shard *shard, int32_t rank);
+
 /* Where a matrix lies in its parameter. */
 muon_area muon_layout_area(const muon_layout *layout, int64_t matrix);
 

@@ -6,7 +6,8 @@
 
 #include "device/device.h"
 
-enum { MUON_SLOT_CONTROL = 0, MUON_SLOT_GATHER = 1, MUON_SLOT_SCATTER = 3 }; /* two each for data */
+/* Agreement goes up and down a tree of ranks. Gradients and updates alternate between two slots. */
+enum { MUON_SLOT_UP = 0, MUON_SLOT_GATHER = 1, MUON_SLOT_SCATTER = 3, MUON_SLOT_DOWN = 5 };
 
 typedef struct muon_mpi_module {
   muon_module header;

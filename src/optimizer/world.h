@@ -1,0 +1,117 @@
+/* The ranks of a job, and the one collective operation that they use to agree on anything. */
+#ifndef MUON_WORLD_H
+#define MUON_WORLD_H
+
+#include "transport/transport.h"
+
+typedef enum muon_call {
+  MUON_CALL_ANY, /* a service rank that waits to be told */
+  MUON_CALL_JOIN,
+  MUON_CALL_LEAVE,
+  MUON_CALL_ALLGATHER,
+  MUON_CALL_CREATE,
+  MUON_CALL_DESTROY,
+  MUON_CALL_STEP,
+  MUON_CALL_READ,
+  MUON_CALL_WRITE,
+  MUON_CALL_PROGRESS,
+  MUON_CALL_STATS,
+  MUON_CALL_SAVE,
+  MUON_CALL_LOAD
+} muon_call;
+
+/* Folds `part` into `total`. Neither is empty. The order of the folds is fixed by the world's size,
+ * but is not rank order. An error is reported on all ranks. */
+typedef muon_status (*muon_combine)(muon_bytes *total, const muon_bytes *part, void *context);
+
+muon_status muon_combine_append(muon_bytes *total, const muon_bytes *part, void *context);
+/* Bitwise or, for tables in which each rank fills its own entries and zeroes the rest. */
+muon_status muon_combine_or(muon_bytes *total, const muon_bytes *part, void *context);
+/* Refuses payloads that differ. */
+muon_status muon_combine_equal(muon_bytes *total, const muon_bytes *part, void *context);
+
+typedef struct muon_motion {
+  muon_call call;
+  int32_t optimizer;  /* its id, or 0 */
+  muon_status status; /* this rank's so far; the cause of an error is muon_last_error() */
+  /* This rank's part, then the whole. It may be NULL or empty, which adds nothing. */
+  muon_bytes *payload;
+  muon_combine combine;
+  void *context;
+} muon_motion;
+
+#define MUON_FAN_OUT 32
+
+/* Its size and its first member must never change, so that any two versions can tell that they differ. */
+typedef struct muon_frame {
+  char version[32];
+  int32_t call;
+  int32_t optimizer;
+  int32_t status;
+  int32_t rank; /* a rank that makes this call */
+  int64_t payload_bytes;
+  char text[1536]; /* the cause of an error, or a payload that fits */
+} muon_frame;
+
+typedef struct muon_agreement {
+  enum { MUON_AGREE_IDLE, MUON_AGREE_RISING, MUON_AGREE_FALLING } stage;
+  muon_motion motion;
+  muon_frame frame;
+  muon_frame reply;
+  muon_frame children[MUON_FAN_OUT];
+  muon_message up[MUON_FAN_OUT];
+  muon_message down[MUON_FAN_OUT];
+  int32_t up_count;
+  muon_bytes part;
+} muon_agreement;
+
+typedef struct muon_citizen {
+  int32_t node; /* from 0 */
+  bool service;
+  uint64_t host;       /* a hash of its name */
+  uint64_t processors; /* a hash of the affinity mask */
+} muon_citizen;
+
+struct muon_world {
+  muon_link link;
+  const muon_mpi_module *mpi; /* NULL unless the link is MPI's */
+  muon_world_info info;
+  muon_citizen *citizens;
+  int64_t timeout_ms;
+  muon_agreement agreement;
+  muon_bytes request; /* on a service rank: the payload of the agreement that named the call */
+  muon_optimizer *optimizers; /* a list */
+  int32_t last_id;
+  const muon_optimizer *stepping; /* its step is open, so no other collective call may begin */
+  /* Messages may be in flight for good. Every later call fails with `fault`, and the buffers that
+   * they use are never released. */
+  bool broken;
+  char fault[MUON_ERROR_BYTES];
+};
+
+/* Collective over all ranks, service ranks included. If any rank brings an error, makes another call
+ * or misses the deadline, all get the same error. A service rank's first agreement of a call is
+ * MUON_CALL_ANY, made by muon_serve() with no payload and no deadline; it joins the later ones as a
+ * trainer does. On return, world->agreement.frame names the call and the optimizer. */
+muon_status muon_agree(muon_world *world, const muon_motion *motion);
+
+/* The same in parts, for a motion with no payload. Without `block`, the second never waits for a
+ * rank that has not started. */
+muon_status muon_agree_start(muon_world *world, const muon_motion *motion);
+muon_status muon_agree_advance(muon_world *world, bool block, bool *done);
+
+/* Refuses, without telling the other ranks, to start a trainer's collective call on a world that
+ * is NULL, broken or in the middle of a step. */
+muon_status muon_world_ready(const muon_world *world, muon_call call);
+
+/* Marks the world broken by the latest error, unless `status` is MUON_OK, and returns `status`. */
+muon_status muon_world_break(muon_world *world, muon_status status);
+
+/* Waits for a posted batch. A missed deadline is an error that names `call` and the missing ranks. */
+muon_status muon_link_await(const muon_link *link, int32_t slot, const muon_message *messages,
+                            int32_t count, int64_t timeout_ms, muon_call call);
+
+/* Moves host memory to or from one peer, between two agreements of `call`. */
+muon_status muon_world_transfer(muon_world *world, muon_call call, muon_message message);
+
+#endif

@@ -1,0 +1,116 @@
+/* What one rank moves and computes, and when. A route is built once, and run forwards for gradients
+ * and backwards for updates. It holds only this rank's part.
+ *
+ * All ranks go through the same rounds. A round's transfer is cut into slices that fit every rank's
+ * buffers: slice s carries part s of every segment, so each link stays busy and an element's
+ * replicas still arrive together, to be summed in rank order. */
+#ifndef MUON_SCHEDULE_H
+#define MUON_SCHEDULE_H
+
+#include "plan/assign.h"
+
+typedef enum muon_direction { MUON_GATHER, MUON_SCATTER } muon_direction;
+typedef enum muon_side { MUON_HOLDER, MUON_OWNER } muon_side;
+
+/* What this rank owns: a matrix, or a chunk of a passive gradient that it averages. */
+typedef struct muon_unit {
+  muon_area area;
+  int64_t matrix; /* -1 for a chunk */
+  int32_t parameter;
+  int32_t round;
+  int32_t direct_piece; /* the local piece whose gradient is used where it lies, or -1 */
+  int64_t wire_bytes;   /* of the gradients that arrive for it */
+} muon_unit;
+
+/* Where a unit meets one replica of a shard. The owner lists those that it holds itself. */
+typedef struct muon_segment {
+  muon_area area;
+  const muon_shard *shard;
+  int64_t serial; /* of the unit, among those of all ranks */
+  int32_t unit;   /* on the owner's side */
+  int32_t piece;  /* on the holder */
+  int32_t parameter;
+  int32_t round;
+  int32_t peer;
+  bool source; /* this replica's gradient is gathered */
+  bool adds;   /* to the gradient of an earlier replica */
+} muon_segment;
+
+typedef struct muon_route {
+  const muon_layout *layout;
+  int32_t rank;
+  bool passive;
+  bool bf16_wire;
+  bool has_traffic;
+  muon_unit *units; /* in the order of the layout's matrices */
+  int64_t unit_count;
+  muon_segment *segments[2]; /* by side; once ordered, by round, peer, unit and shard */
+  int64_t segment_count[2];
+
+  int32_t rounds;
+  int32_t *order;            /* of the units, by round and recipe */
+  int64_t *order_start;      /* rounds + 1 */
+  int64_t *segment_start[2]; /* rounds + 1 */
+  int32_t *slices;           /* [rounds][direction] */
+} muon_route;
+
+typedef struct muon_route_args {
+  const muon_layout *layout;
+  const muon_member *members;
+  int32_t member_count;
+  int32_t rank;
+  bool bf16_wire;
+} muon_route_args;
+
+/* Lists this rank's units and segments. Their rounds come later, from the owners. */
+muon_status muon_route_matrices(const muon_route_args *args, const int32_t *owners,
+                                muon_route *route);
+/* Spreads passive partial gradients over their replicas, and orders the route. A round gives an
+ * owner about `round_elements`. */
+muon_status muon_route_passive(const muon_route_args *args, int64_t round_elements,
+                               muon_route *route);
+/* `matrix_rounds` has every matrix's round. */
+muon_status muon_route_order(muon_route *route, const int32_t *matrix_rounds);
+void muon_route_destroy(muon_route *route);
+
+muon_dtype muon_route_wire_type(const muon_route *route, int32_t parameter,
+                                muon_direction direction);
+/* Whether the segment has anything to move in that direction. */
+bool muon_segment_moves(const muon_segment *segment, muon_direction direction);
+muon_box muon_segment_slice(const muon_segment *segment, int64_t slice, int64_t slices);
+
+/* Segments start at multiples of this in a message. */
+#define MUON_WIRE_ALIGNMENT 16
+
+/* A bound on the bytes sent and received in one of `slices` slices. More slices never raise it. */
+int64_t muon_route_slice_bytes(const muon_route *route, int32_t round, muon_direction direction,
+                               int64_t slices);
+/* Sets each round's slices to as few as fit `slot_bytes`, or as come closest. */
+void muon_route_slice(muon_route *route, const int64_t slot_bytes[2]);
+
+/* An owner's memory for arithmetic. Two rounds' `kept_bytes` are live at once. */
+typedef struct muon_round_memory {
+  int64_t kept_bytes; /* the batches' own, and their updates */
+  int64_t sum_bytes;  /* gathered gradients */
+  int64_t scratch_bytes;
+} muon_round_memory;
+
+int64_t muon_round_memory_total(const muon_round_memory *memory);
+
+typedef struct muon_rounds_args {
+  const muon_device *device;
+  int64_t budget_bytes; /* at least muon_rounds_least() */
+  int64_t wire_bytes;   /* a round takes no further matrix once this much arrives for it */
+  int32_t spread;       /* rounds to spread the arithmetic over, evenly, if memory allows */
+  bool backward;        /* in the order in which a backward pass finishes gradients */
+  bool whole_sums;      /* gathered gradients are kept outside the workspace */
+  bool whole_updates;   /* and so are updates */
+} muon_rounds_args;
+
+/* The memory that lets every owned matrix have a round to itself. */
+muon_round_memory muon_rounds_least(const muon_route *route, const muon_rounds_args *args);
+/* Gives each unit its round. Reports the count, and the memory that serves them all. */
+muon_status muon_rounds_cut(muon_route *route, const muon_rounds_args *args, int32_t *rounds,
+                            muon_round_memory *memory);
+
+#endif
