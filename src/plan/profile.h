@@ -1,0 +1,40 @@
+/* What work costs on some hardware: a formula's constants, or what `muonshard bench` measured. */
+#ifndef MUON_PROFILE_H
+#define MUON_PROFILE_H
+
+#include "method/method.h"
+
+#define MUON_PROFILE_METHODS 5 /* indexed by muon_method */
+#define MUON_PROFILE_SIDES 10  /* short sides 16, 32, ... 8192 */
+#define MUON_PROFILE_ASPECT 6  /* long side over short side of the oblong samples */
+
+/* Plain data without padding, so that it can be sent and hashed. Rates of arithmetic and of memory
+ * are those of a whole GPU, or of one CPU thread. */
+typedef struct muon_profile {
+  int64_t device; /* a muon_device_kind */
+  double half_flops_per_second;
+  double full_flops_per_second;
+  double memory_bytes_per_second;
+  double node_bytes_per_second;    /* one way, between two ranks of a node */
+  double network_bytes_per_second; /* one way, for one rank, between nodes */
+  double overlap;         /* the share of the shorter of transfers and arithmetic that is hidden */
+  double latency_seconds; /* of one exchange */
+  double batch_seconds;   /* of starting the matrices of one shape */
+  /* Needed FLOPs over the time of momentum and method, for square and for oblong matrices. Where a
+   * method has none, the formula stands in. */
+  double measured_flops_per_second[MUON_PROFILE_METHODS][MUON_PROFILE_SIDES][2];
+} muon_profile;
+
+/* One core of a current server, or an H100 with NVLink and 400 Gb/s between nodes. */
+muon_profile muon_profile_default(muon_device_kind device);
+
+/* The built-in profile's name, or NULL past the last one. */
+const char *muon_profile_name(int32_t index);
+bool muon_profile_find(const char *name, muon_profile *profile);
+
+static inline int64_t muon_profile_side(int32_t index) { return 16LL << index; }
+
+/* Of momentum and the method, for one matrix in a full batch. */
+double muon_profile_seconds(const muon_profile *profile, const muon_recipe *recipe);
+
+#endif
