@@ -1,0 +1,95 @@
+#include "plan/profile.h"
+
+#include <string.h>
+
+/* Reading the gradient, reading and writing the momentum, and writing input and update. */
+#define MOMENTUM_BYTES_PER_ELEMENT 16
+
+/* The GPUs' figures are estimates: two thirds of the vendor's dense peak, four fifths of the peak
+ * of memory and links. Products at about fp32 take three 16-bit ones. */
+#define GPU(half_flops, memory_bytes, node_bytes, network_bytes)                                   \
+  {                                                                                                \
+    .device = MUON_DEVICE_CUDA, .half_flops_per_second = (half_flops),                             \
+    .full_flops_per_second = (half_flops) / 3, .memory_bytes_per_second = (memory_bytes),          \
+    .node_bytes_per_second = (node_bytes), .network_bytes_per_second = (network_bytes),            \
+    .overlap = 0.9, .latency_seconds = 30e-6, .batch_seconds = 50e-6                               \
+  }
+
+static const struct {
+  const char *name;
+  muon_profile profile;
+} built_in[] = {
+    {"cpu",
+     {.device = MUON_DEVICE_CPU,
+      .half_flops_per_second = 300e9,
+      .full_flops_per_second = 100e9,
+      .memory_bytes_per_second = 25e9,
+      .node_bytes_per_second = 8e9,
+      .network_bytes_per_second = 1.2e9,
+      .overlap = 0, /* MPI moves data only inside its calls, on the core that computes */
+      .latency_seconds = 20e-6,
+      .batch_seconds = 2e-6}},
+    {"h100", GPU(650e12, 2.7e12, 360e9, 40e9)},
+    {"a100", GPU(210e12, 1.6e12, 240e9, 20e9)},
+    {"h200", GPU(650e12, 3.8e12, 360e9, 40e9)},
+    {"b200", GPU(1500e12, 6.2e12, 720e9, 40e9)},
+};
+
+muon_profile muon_profile_default(muon_device_kind device) {
+  muon_profile profile = built_in[device == MUON_DEVICE_CUDA].profile;
+  profile.device = device;
+  return profile;
+}
+
+const char *muon_profile_name(int32_t index) {
+  return index < (int32_t)(sizeof built_in / sizeof *built_in) ? built_in[index].name : NULL;
+}
+
+bool muon_profile_find(const char *name, muon_profile *profile) {
+  for (int32_t i = 0; muon_profile_name(i); i++) {
+    if (strcasecmp(name, built_in[i].name) != 0) continue;
+    *profile = built_in[i].profile;
+    return true;
+  }
+  return false;
+}
+
+/* Seconds per FLOP at short side `n`, or 0 if nothing was measured. What is not a product weighs
+ * 1/n, so that is the axis to interpolate on. No libm call: ranks must agree to the bit. */
+static double measured_pace(const double rates[MUON_PROFILE_SIDES][2], int aspect, int64_t n) {
+  int32_t below = -1, above = -1;
+  for (int32_t i = 0; i < MUON_PROFILE_SIDES && above < 0; i++) {
+    if (rates[i][aspect] > 0) *(muon_profile_side(i) < n ? &below : &above) = i;
+  }
+  if (below < 0 && above < 0) return 0;
+  if (below < 0) return (double)muon_profile_side(above) / (double)n / rates[above][aspect];
+  if (above < 0) return 1 / rates[below][aspect];
+  const double low = 1 / (double)muon_profile_side(below);
+  const double weight = (low - 1 / (double)n) / (low - 1 / (double)muon_profile_side(above));
+  return (1 - weight) / rates[below][aspect] + weight / rates[above][aspect];
+}
+
+static double flops_at(const muon_recipe *recipe, int64_t n, int64_t aspect) {
+  muon_recipe sample = *recipe;
+  sample.rows = n;
+  sample.cols = n * aspect;
+  return muon_recipe_flops(&sample).total;
+}
+
+double muon_profile_seconds(const muon_profile *profile, const muon_recipe *recipe) {
+  const int64_t n = muon_min(recipe->rows, recipe->cols);
+  const double elements = (double)recipe->rows * (double)recipe->cols;
+  const muon_flops flops = muon_recipe_flops(recipe);
+  const double square = measured_pace(profile->measured_flops_per_second[recipe->method], 0, n);
+  const double oblong = measured_pace(profile->measured_flops_per_second[recipe->method], 1, n);
+  if (square > 0 && oblong > 0) {
+    /* At one short side, time is affine in the FLOPs. The floor keeps noise in the two samples from
+     * making a very long matrix free. */
+    const double few = flops_at(recipe, n, 1), many = flops_at(recipe, n, MUON_PROFILE_ASPECT);
+    const double slope = (many * oblong - few * square) / (many - few);
+    return few * square + (flops.total - few) * (slope > oblong / 4 ? slope : oblong / 4);
+  }
+  return flops.half / profile->half_flops_per_second +
+         (flops.total - flops.half) / profile->full_flops_per_second +
+         MOMENTUM_BYTES_PER_ELEMENT * elements / profile->memory_bytes_per_second;
+}
