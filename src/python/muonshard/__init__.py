@@ -1,0 +1,27 @@
+"""The Muon optimizer for Mixture-of-Experts training, sharded over ranks.
+
+optimizer = muonshard.Muon(muonshard.param_groups(model), lr=3e-3)
+"""
+
+from ._checkpoint import latest_checkpoint
+from ._groups import ParamGroups, param_groups
+from ._launch import init
+from ._layout import Local, Replicated, Sharded
+from ._library import ArgumentError, Error, version
+from ._optimizer import Muon
+from ._orthogonalize import orthogonalize
+
+__version__ = version()
+__all__ = [
+    "ArgumentError",
+    "Error",
+    "Local",
+    "Muon",
+    "ParamGroups",
+    "Replicated",
+    "Sharded",
+    "init",
+    "latest_checkpoint",
+    "orthogonalize",
+    "param_groups",
+]

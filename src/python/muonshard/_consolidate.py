@@ -1,0 +1,79 @@
+"""Brings the whole state to one rank."""
+
+from typing import Any
+
+import torch
+
+from ._layout import Region
+from ._slot import Slot
+from ._state import Entry
+from ._world import World
+
+# A parameter's name, a key of its entry, and the whole value's shape and type.
+_Label = tuple[str, str, tuple[int, ...], torch.dtype]
+_Part = tuple[_Label, tuple[int, ...], tuple[int, ...]]
+
+
+def _parts(entries: dict[Slot, Entry]) -> dict[_Part, torch.Tensor]:
+    parts = {}
+    for slot, entry in entries.items():
+        for key, (holding, local) in entry.items():
+            label = (slot.name, key + slot.suffix, holding.shape, local.dtype)
+            for region in holding.regions:
+                parts[label, region.offset, region.extent] = region.of_local(local)
+    return parts
+
+
+def _gather_entries(
+    world: World, entries: dict[Slot, Entry], root: int
+) -> dict[str, dict[str, torch.Tensor]]:
+    """Whole entries in host memory, by name. Of replicas, the lowest rank's is sent."""
+    parts = _parts(entries)
+    claimed = world.claim(parts, root)
+    mine = [part for part in parts if part in claimed]
+    listings = list(world.gather(mine, root))
+    wholes: dict[str, dict[str, torch.Tensor]] = {}
+    with world.together():
+        for (name, key, shape, dtype), _, _ in (part for listed in listings for part in listed):
+            if key not in wholes.setdefault(name, {}):
+                wholes[name][key] = torch.empty(shape, dtype=dtype, device="cpu")
+    if world.rank != root:
+        for part in mine:
+            world.send(parts[part].cpu().contiguous(), root)
+    for peer, listed in enumerate(listings):
+        for part in listed:
+            (name, key, _, dtype), offset, extent = part
+            target = Region(offset, extent, offset).of_whole(wholes[name][key])
+            if peer == root:
+                target.copy_(parts[part])
+            else:
+                target.copy_(world.receive(torch.empty(extent, dtype=dtype, device="cpu"), peer))
+    return wholes
+
+
+def consolidate(
+    world: World, entries: dict[Slot, Entry], names: list[str], groups: list[Any], root: int
+) -> dict[str, Any] | None:
+    """Collective. Returns the state dict on `root`. `names` lists the groups' parameters.
+
+    Where ranks have different parameters, "stages" lists one state dict for each set of them.
+    """
+    wholes = _gather_entries(world, entries, root)
+    stages: dict[tuple[str, ...], dict[str, Any]] = {}
+    for their_names, their_groups in world.gather((tuple(names), groups), root):
+        if their_names not in stages:
+            state = {i: wholes[name] for i, name in enumerate(their_names) if name in wholes}
+            stages[their_names] = {"state": state, "param_groups": their_groups}
+    if world.rank != root:
+        return None
+    whole = dict(stages[tuple(names)])
+    if len(stages) > 1:
+        whole["stages"] = [{"names": list(key), **stage} for key, stage in stages.items()]
+    return whole
+
+
+def own_stage(state_dict: dict[str, Any], names: list[str]) -> dict[str, Any] | None:
+    """The part of a state dict that is for a rank with these parameters."""
+    if "stages" not in state_dict:
+        return state_dict
+    return next((stage for stage in state_dict["stages"] if stage["names"] == names), None)

@@ -1,0 +1,347 @@
+"""A muon_optimizer for a fixed set of parameters."""
+
+import ctypes
+import operator
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from . import _abi as abi
+from . import _options as options
+from ._device import config_for, memory_of, stream_of
+from ._layout import Layouts, declared, selects
+from ._library import ArgumentError, Error, array, call, choice
+from ._options import Group
+from ._replicas import check_equal_weights, require_declaration
+from ._slot import Slot
+from ._world import World
+
+_GRADIENT_WORDS = ctypes.sizeof(abi.Gradient) // 8
+
+
+@dataclass
+class Settings:
+    """The arguments of `Muon` that belong to no group."""
+
+    gradients: str
+    max_grad_norm: float | None
+    layouts: Layouts
+    seed: int
+    threads: int | None
+    workspace_bytes: int | None
+    state_cap_bytes: int | None
+    speed: float | None
+    transport: str
+    share_gpus: bool
+    bf16_wire: bool
+    mixed: bool
+    early: bool
+    delay: bool
+    policy: str
+    profile: bytes | None
+    trace: bytes | None
+
+    def __post_init__(self) -> None:
+        choice("gradients", self.gradients, ("reduced", "partial"))
+        if self.max_grad_norm is not None and not self.max_grad_norm > 0:
+            raise ArgumentError(f"max_grad_norm is {self.max_grad_norm}; it must be positive")
+        self.config(torch.device("cpu"))
+
+    @property
+    def partial(self) -> bool:
+        return self.gradients == "partial"
+
+    def config(self, device: torch.device) -> abi.Config:
+        config = config_for(device, self.threads)
+        config.resources.speed = self.speed or 0
+        config.resources.state_cap_bytes = self.state_cap_bytes or 0
+        config.workspace_bytes = self.workspace_bytes or 0
+        config.max_grad_norm = self.max_grad_norm or 0
+        config.transport = choice("transport", self.transport, abi.TRANSPORT)
+        config.policy = choice("policy", self.policy, abi.POLICY)
+        config.profile_path, config.trace_prefix = self.profile, self.trace
+        for name in ("seed", "share_gpus", "bf16_wire", "mixed", "early", "delay"):
+            setattr(config, name, getattr(self, name))
+        return config
+
+
+def _is_trained(param: torch.Tensor) -> bool:
+    return (param.requires_grad or param.grad is not None) and param.numel() > 0
+
+
+def _device_of(slots: Sequence[Slot]) -> torch.device:
+    if not slots:
+        return torch.empty(0, device="cuda" if torch.cuda.is_initialized() else "cpu").device
+    first = slots[0].weight().device
+    for slot in slots:
+        device = slot.weight().device
+        if device.type == "meta":
+            raise ArgumentError(f"{slot.name} is still on the meta device; call to_empty() first")
+        if device != first:
+            raise ArgumentError(f"{slot.name} is on {device}, but {slots[0].name} is on {first}")
+    return first
+
+
+class Engine:
+    """Holds the tables that a step passes to the library, and notices when they are outdated."""
+
+    def __init__(
+        self, world: World, groups: list[Group], settings: Settings, stateful: set[torch.Tensor]
+    ) -> None:
+        """Collective. Frozen parameters are left out, unless they are `stateful`."""
+        self.world = world
+        self.settings = settings
+        self.slots: list[Slot] = []
+        self._frozen: list[torch.Tensor] = []
+        self._plan = [(options.structure_of(group), list(group["params"])) for group in groups]
+        with world.together():
+            self._choose_slots(groups, stateful)
+            self.device = _device_of(self.slots)
+            config = settings.config(self.device)
+            pieces = self._describe(groups)
+        if settings.partial and world.trainers > 1:
+            check_equal_weights(world, self.slots)
+        serial, self.handle = world.create_optimizer(config, pieces)
+        self.drop = weakref.finalize(self, world.drop, serial)
+
+        self.passive = [slot for slot in self.slots if slot.passive]
+        self.matrices = [slot for slot in self.slots if not slot.passive]
+        self.params = [slot.param for slot in self.slots]
+        self._block_counts = {s.name: options.block_count(groups[s.group]) for s in self.matrices}
+        self._rates: list[Any] = [None] * len(groups)
+        self._groups = (abi.Group * len(groups))()
+        self._gradients = (abi.Gradient * max(len(pieces), 1))()
+        self._words = memoryview(self._gradients).cast("B").cast("Q")
+        self._active = (ctypes.c_bool * len(pieces))()
+        self._stand_ins: dict[Slot, torch.Tensor] = {}
+        self._handed: dict[Slot, tuple[torch.Tensor, int]] = {}
+
+    def _choose_slots(self, groups: list[Group], stateful: set[torch.Tensor]) -> None:
+        layouts = self.settings.layouts
+        for index, group in enumerate(groups):
+            for name, param in zip(group["param_names"], group["params"], strict=True):
+                if not _is_trained(param) and param not in stateful:
+                    self._frozen.append(param)
+                    continue
+                options.check_dims(name, param.shape, group)
+                passive = group["algorithm"] == "adamw"
+                slot = Slot(name, param, index, passive, declared(layouts, name, param))
+                if self.settings.partial and self.world.trainers > 1:
+                    require_declaration(slot, group)
+                self.slots.append(slot)
+        named = [pair for g in groups for pair in zip(g["param_names"], g["params"], strict=True)]
+        for key in layouts:
+            if not any(selects(key, *pair) for pair in named):
+                what = repr(key) if isinstance(key, str) else f"a tensor of {list(key.shape)}"
+                raise ArgumentError(f"layouts has {what}, which matches no parameter")
+
+    def _describe(self, groups: list[Group]) -> Any:
+        templates = [options.template_of(group) for group in groups]
+        pieces: list[abi.Piece] = []
+        for slot in self.slots:
+            slot.first_piece = len(pieces)
+            pieces += slot.pieces(templates[slot.group], self.settings.partial)
+        return array(abi.Piece, pieces)
+
+    @property
+    def stream(self) -> int | None:
+        return stream_of(self.device)
+
+    # ---- Noticing changes. Each of these returns False if a new engine is needed. ----
+
+    def _same_plan(self, groups: list[Group]) -> bool:
+        if len(groups) != len(self._plan) or any(map(_is_trained, self._frozen)):
+            return False
+        return all(
+            options.structure_of(group) == structure
+            and len(group["params"]) == len(params)
+            and all(map(operator.is_, group["params"], params))
+            for group, (structure, params) in zip(groups, self._plan, strict=True)
+        )
+
+    def _follow_weight(self, slot: Slot) -> bool:
+        weight = slot.weight()
+        if (weight.shape, weight.dtype, weight.device) != (
+            slot.local_shape,
+            slot.dtype,
+            self.device,
+        ):
+            return False
+        slot.note_weight()
+        if not slot.passive:
+            for piece, view in slot.views(weight):
+                call("piece_move", self.handle, piece, memory_of(view))
+        return True
+
+    def follow(self, groups: list[Group]) -> bool:
+        """Catches up with weights that have moved."""
+        if not self._same_plan(groups):
+            return False
+        for slot in self.slots:
+            weight: Any = slot.param
+            if slot.distributed:
+                weight = weight._local_tensor
+            if (
+                weight.data_ptr() != slot.address
+                or weight.stride() != slot.strides
+                or weight.shape != slot.local_shape
+                or weight.dtype is not slot.dtype
+            ) and not self._follow_weight(slot):
+                return False
+        return True
+
+    def _place_gradient(self, slot: Slot, gradient: torch.Tensor) -> None:
+        slot.holding.check(f"the gradient of {slot.name}", gradient)
+        slot.places = []
+        for piece, view in slot.views(gradient):
+            self._gradients[piece] = abi.Gradient(memory_of(view))
+            slot.places.append((piece * _GRADIENT_WORDS, view.data_ptr() - gradient.data_ptr()))
+        slot.gradient_strides = gradient.stride()
+
+    def _point_to_unusual(self, slot: Slot) -> bool:
+        gradient = slot.gradient()
+        if gradient is None and slot.passive and self.settings.partial:
+            gradient = torch.empty(slot.local_shape, dtype=slot.gradient_dtype, device=self.device)
+            self._place_gradient(slot, gradient)
+            self._stand_ins[slot] = gradient
+            for piece, _ in slot.views(gradient):
+                self._gradients[piece].absent = True
+            slot.gradient_strides = None
+        elif gradient is None:
+            for word, _ in slot.places:
+                self._words[word] = 0
+        elif gradient.dtype is not slot.gradient_dtype:
+            return False
+        else:
+            self._place_gradient(slot, gradient)
+        return True
+
+    def _point_to_gradients(self) -> bool:
+        """The loop that every step runs over every parameter, so its usual path calls nothing."""
+        words, strided, plain = self._words, torch.strided, torch.Tensor
+        for slot in self.slots:
+            gradient: Any = slot.param.grad
+            if slot.distributed and gradient is not None:
+                usual = gradient._spec.placements == slot.holding.placements
+                gradient = gradient._local_tensor if usual else None
+            if (
+                type(gradient) is plain
+                and gradient.layout is strided
+                and gradient.dtype is slot.gradient_dtype
+                and gradient.stride() == slot.gradient_strides
+                and gradient.shape == slot.local_shape
+            ):
+                address = gradient.data_ptr()
+                for word, offset in slot.places:
+                    words[word] = address + offset
+            elif not self._point_to_unusual(slot):
+                return False
+        return True
+
+    def collect(self, groups: list[Group]) -> bool:
+        """Reads the rates, weights and gradients of the next step."""
+        self._stand_ins.clear()
+        if not self.follow(groups):
+            return False
+        for index, group in enumerate(groups):
+            rates = options.rates_of(group)
+            if rates != self._rates[index] or "betas" in group:
+                options.check_rates(group)
+                self._groups[index] = abi.Group(*map(float, rates))
+                # A scheduler changes a tensor in place, so only numbers are worth remembering.
+                self._rates[index] = None if any(map(torch.is_tensor, rates)) else rates
+        return self._point_to_gradients()
+
+    # ---- Steps ----
+
+    def watch_gradients(self) -> list[RemovableHandle]:
+        """Hooks that hand over each gradient as the backward pass finishes it."""
+        slots = [slot for slot in self.matrices if slot.param.requires_grad]
+        if self.world.trainers > 1 and not self.settings.partial:
+            # DDP runs hooks before its all-reduce, and FSDP2 after its reduce-scatter.
+            if slots and not any(slot.distributed for slot in slots):
+                raise ArgumentError(
+                    "under DDP, gradients are final only after the backward pass; to hand them "
+                    'over early, use gradients="partial" in place of DDP'
+                )
+            slots = [slot for slot in slots if slot.distributed]
+        return [
+            slot.param.register_post_accumulate_grad_hook(partial(self._hand_over, slot))
+            for slot in slots
+        ]
+
+    def _hand_over(self, slot: Slot, param: Any) -> None:
+        gradient = param.grad
+        if gradient is None or slot in self._handed or gradient.dtype is not slot.gradient_dtype:
+            return
+        if slot.distributed and gradient.placements != slot.holding.placements:
+            return
+        local = slot.gradient()
+        assert local is not None
+        slot.holding.check(f"the gradient of {slot.name}", local)
+        self._handed[slot] = (local, gradient._version + local._version)
+        for piece, view in slot.views(local):
+            call("gradient_ready", self.handle, piece, memory_of(view), self.stream)
+
+    def check_handed(self, inspected: bool) -> None:
+        """A GradScaler that has `inspected` the gradients wrote them back unchanged."""
+        for slot, (local, version) in self._handed.items():
+            now = slot.param.grad
+            if (
+                now is None
+                or getattr(now, "_local_tensor", now) is not local
+                or (not inspected and now._version + local._version != version)
+            ):
+                raise Error(
+                    f"the gradient of {slot.name} changed after it was handed over. Hand over "
+                    "only in the last backward pass of a step, and clip with max_grad_norm"
+                )
+
+    def begin(self, loss_scale: float, skip: bool) -> abi.Verdict:
+        """Collective. With `skip`, the tables may be outdated, and are not passed."""
+        groups, gradients = self._groups, self._gradients
+        if skip:
+            groups, gradients = type(groups)(), type(gradients)()
+        args = abi.StepArgs(groups, len(groups), gradients, loss_scale, skip, self.stream)
+        args.active = self._active
+        verdict = abi.Verdict()
+        try:
+            call("step_begin", self.handle, args, verdict)
+        except Error:
+            self._handed.clear()
+            raise
+        return verdict
+
+    def passive_gradients(self) -> list[tuple[Slot, torch.Tensor | None]]:
+        """Between begin() and end(): the passive parameters that some rank has a gradient for."""
+        return [
+            (slot, self._stand_ins[slot] if slot in self._stand_ins else slot.gradient())
+            for slot in self.passive
+            if self._active[slot.first_piece]
+        ]
+
+    def end(self) -> None:
+        try:
+            call("step_end", self.handle)
+        finally:
+            self._stand_ins.clear()
+            self._handed.clear()
+
+    def blocks(self, slot: Slot) -> list[abi.BlockInfo]:
+        """Describes each block of a parameter's split."""
+        infos = [abi.BlockInfo() for _ in range(self._block_counts[slot.name])]
+        for block, info in enumerate(infos):
+            call("block_describe", self.handle, slot.name.encode(), block, info)
+        return infos
+
+    def report(self, stats: abi.Stats) -> dict[str, Any]:
+        report = {field[0]: getattr(stats, field[0]) for field in stats._fields_}
+        phases = (call("phase_name", phase).decode() for phase in range(abi.PHASE_COUNT))
+        report["seconds"] = dict(zip(phases, stats.seconds, strict=True))
+        report["transport"] = call("transport_name", self.handle).decode()
+        return report

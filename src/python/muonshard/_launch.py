@@ -1,0 +1,152 @@
+"""Joins the ranks that a launcher started, and leaves them at exit."""
+
+import atexit
+import os
+import socket
+import sys
+import weakref
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from . import _abi as abi
+from ._library import Error, call, create
+from ._world import World, timeout_ms_of
+
+_ADDRESS_BYTES = 512
+
+# These worlds are never destroyed before exit: that is collective, and no rank knows when the
+# others are done.
+_worlds: "weakref.WeakKeyDictionary[dist.ProcessGroup, World]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process among the trainers, and the number of service ranks beside them."""
+
+    rank: int
+    trainers: int
+    services: int
+    local_rank: int
+    device: torch.device
+
+
+_joined: Ranks | None = None
+
+
+def group_of(process_group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    return process_group or (dist.group.WORLD if dist.is_initialized() else None)
+
+
+def world_of(process_group: dist.ProcessGroup | None) -> World:
+    """Collective over the group, the first time."""
+    group = group_of(process_group)
+    if group is not None and group in _worlds:
+        return _worlds[group]
+    if _joined is None and int(os.environ.get("OMPI_NUM_APP_CTX", 1)) > 1 and group is None:
+        raise Error("mpirun started other programs beside this one: call muonshard.init() first")
+    if group is None or group.size() == 1:
+        return World.of_one()
+    return _worlds.setdefault(group, World.over(group, timeout_ms_of(None)))
+
+
+def _leave(world: World, pid: int) -> None:
+    """Lets the service ranks exit, unless this rank failed: then the launcher must end the job."""
+    if os.getpid() != pid:
+        return
+    failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1") and "pytest" not in sys.modules
+    if "mpi4py.MPI" not in sys.modules:
+        call("world_destroy_at_exit", world.handle)
+    elif failed:
+        # mpi4py would now wait in MPI_Finalize for ranks that wait for this one.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+    else:
+        call("world_destroy", world.handle)
+
+
+def _serve_store(world: World, one_node: bool) -> dist.Store:
+    """Starts PyTorch's store on the first trainer, and tells the others where it is."""
+    timeout = timedelta(milliseconds=world.timeout_ms)
+    store, address = None, ""
+    with world.together():
+        if world.rank == 0:
+            host = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if one_node else socket.getfqdn())
+            port = int(os.environ.get("MASTER_PORT") or 0)
+            store = dist.TCPStore(host, port, None, True, timeout, wait_for_workers=False)
+            address = f"{host} {store.port}"
+    host, port_text = world.allgather(address.encode().ljust(_ADDRESS_BYTES))[0].decode().split()
+    os.environ.update(MASTER_ADDR=host, MASTER_PORT=port_text)
+    return store or dist.TCPStore(host, int(port_text), None, False, timeout)
+
+
+def _device_for(backend: str, local_rank: int) -> torch.device:
+    if "nccl" not in backend and "cuda" not in backend:
+        return torch.device("cpu")
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _join_mpi(world: World, backend: str) -> Ranks:
+    atexit.register(_leave, world, os.getpid())
+    info = call("world_describe", world.handle)
+    os.environ.update(
+        RANK=str(info.rank),
+        WORLD_SIZE=str(info.trainers),
+        LOCAL_RANK=str(info.local_rank),
+        LOCAL_WORLD_SIZE=str(info.local_trainers),
+    )
+    if "OMP_NUM_THREADS" not in os.environ:
+        share = (os.cpu_count() or 1) // info.local_trainers
+        torch.set_num_threads(max(1, min(share, torch.get_num_threads())))
+    device = _device_for(backend, info.local_rank)
+    store = _serve_store(world, info.local_trainers == info.trainers)
+    dist.init_process_group(backend, store=store, rank=info.rank, world_size=info.trainers)
+    assert dist.group.WORLD is not None
+    world.adopt(dist.group.WORLD)
+    _worlds[dist.group.WORLD] = world
+    return Ranks(info.rank, info.trainers, info.services, info.local_rank, device)
+
+
+def _join_environment(backend: str, timeout_ms: int) -> Ranks:
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+    device = _device_for(backend, local_rank)
+    if "MASTER_ADDR" in os.environ and "RANK" in os.environ:
+        dist.init_process_group(backend)
+    else:
+        os.environ.update(RANK="0", WORLD_SIZE="1")
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    group = dist.group.WORLD
+    assert group is not None
+    if group.size() > 1:
+        _worlds[group] = World.over(group, timeout_ms)
+    return Ranks(group.rank(), group.size(), 0, local_rank, device)
+
+
+def init(backend: str | None = None, *, timeout: float | None = None) -> Ranks:
+    """Sets up `torch.distributed` among the trainers, in place of `init_process_group`.
+
+    Under `mpirun` or `srun` it finds the `muonshard serve` ranks, and exports `RANK`,
+    `LOCAL_RANK`, `WORLD_SIZE` and `MASTER_*`. It works under `torchrun` and in a lone process
+    too. With a GPU backend, which is the default where there is a GPU, it selects this rank's.
+    `timeout` is the deadline of the optimizer's collective calls, in seconds.
+    """
+    global _joined
+    if dist.is_initialized():
+        if _joined is not None:
+            return _joined
+        raise Error("muonshard.init() replaces init_process_group(), which was already called")
+    backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    timeout_ms = timeout_ms_of(timeout)
+    if not dist.is_torchelastic_launched():
+        world = World(create("world_create", abi.WorldOptions(timeout_ms=timeout_ms)), timeout_ms)
+        if world.trainers + world.services > 1:
+            _joined = _join_mpi(world, backend)
+            return _joined
+        call("world_destroy_at_exit", world.handle)
+    _joined = _join_environment(backend, timeout_ms)
+    return _joined

@@ -1,0 +1,248 @@
+"""Which part of a whole tensor this rank holds: read from a DTensor, or declared."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from . import _abi as abi
+from ._library import ArgumentError
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Replicated:
+    """Declares that every rank with a tensor of this name holds the same tensor."""
+
+
+@dataclass(frozen=True)
+class Local:
+    """Declares that a tensor is its own, whatever other ranks hold under the same name.
+
+    Ranks that give the same `scope`, such as a pipeline stage's index, hold the same tensor.
+    The default is the rank.
+    """
+
+    scope: int | str | None = None
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """Declares that a plain tensor is this rank's chunk along `dim`, as `Shard(dim)` would cut it.
+
+    The chunks lie on the ranks of `group` in order, and other such groups hold replicas. `size`
+    is the whole length of `dim`; it is needed if the chunks are uneven.
+    """
+
+    group: dist.ProcessGroup | None = None
+    dim: int = 0
+    size: int | None = None
+
+
+Layout = Replicated | Local | Sharded
+Layouts = Mapping[str | torch.Tensor, Layout]
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def plain_name(name: str) -> str:
+    """The name without what torch.compile and activation checkpointing add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    while True:
+        if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif hasattr(model, "_orig_mod"):
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+def selects(key: str | torch.Tensor, name: str, tensor: torch.Tensor) -> bool:
+    """Whether a tensor, or a pattern such as "*.experts.*", stands for this tensor."""
+    return fnmatchcase(name, key) if isinstance(key, str) else key is tensor
+
+
+def declared(layouts: Layouts, name: str, tensor: torch.Tensor) -> Layout | None:
+    """The last declaration that selects the tensor."""
+    found = None
+    for key, layout in layouts.items():
+        if selects(key, name, tensor):
+            found = layout
+    return found
+
+
+def suffix_of(layout: Layout | None) -> str:
+    """What sets a local tensor's name, and the keys of its state, apart from other ranks'."""
+    if not isinstance(layout, Local):
+        return ""
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    return f"@{rank if layout.scope is None else layout.scope}"
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, DTensor)
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+class Region(NamedTuple):
+    """A box at `offset` in the whole tensor, which lies at `start` in the local one."""
+
+    offset: Shape
+    extent: Shape
+    start: Shape
+
+    def box(self) -> abi.Box:
+        return abi.Box(self.offset, self.extent)
+
+    def of_local(self, local: torch.Tensor) -> torch.Tensor:
+        return _window(local, self.start, self.extent)
+
+    def of_whole(self, whole: torch.Tensor) -> torch.Tensor:
+        return _window(whole, self.offset, self.extent)
+
+
+def _window(tensor: torch.Tensor, start: Shape, extent: Shape) -> torch.Tensor:
+    if tensor.shape == extent:
+        return tensor
+    return tensor[tuple(slice(s, s + n) for s, n in zip(start, extent, strict=True))]
+
+
+def _chunk(runs: list[range], count: int, index: int) -> list[range]:
+    """Chunk `index` of the concatenated runs, cut as torch.chunk does."""
+    size = -(-sum(map(len, runs)) // count)
+    begin, kept = index * size, []
+    for run in runs:
+        kept.append(run[max(begin, 0) : max(begin + size, 0)])
+        begin -= len(run)
+    return [run for run in kept if run]
+
+
+def _cut(runs: list[range], cuts: list[tuple[int, int, int]]) -> list[range]:
+    """Applies one dimension's cuts, each (mesh size, coordinate, split factor), in mesh order."""
+    if not cuts:
+        return runs
+    (count, index, factor), later = cuts[0], cuts[1:]
+    # FSDP marks its cut as strided to say that the later mesh dimensions cut first.
+    if factor > 1 and factor == math.prod(cut[0] for cut in later):
+        return _chunk(_cut(runs, later), count, index)
+    parts = [_chunk(_chunk(runs, factor, part), count, index) for part in range(factor)]
+    return _cut([run for part in parts for run in part], later)
+
+
+def _regions(name: str, shape: Shape, mesh: DeviceMesh, placements: Sequence[Any]) -> list[Region]:
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return []
+    cuts: list[list[tuple[int, int, int]]] = [[] for _ in shape]
+    for count, index, placement in zip(mesh.shape, coordinate, placements, strict=True):
+        if hasattr(placement, "dim"):
+            cuts[placement.dim].append((count, index, getattr(placement, "split_factor", 1)))
+        elif not placement.is_replicate():
+            raise ArgumentError(
+                f"{name} is placed as {placement}; it must be sharded or replicated"
+            )
+    axes = []
+    for size, dimension_cuts in zip(shape, cuts, strict=True):
+        runs = _cut([range(size)], dimension_cuts)
+        starts = itertools.accumulate(map(len, runs), initial=0)
+        axes.append([(run.start, len(run), at) for run, at in zip(runs, starts, strict=False)])
+    return [_region(sides) for sides in itertools.product(*axes)]
+
+
+def _region(sides: Sequence[tuple[int, int, int]]) -> Region:
+    return Region(*(tuple(side[field] for side in sides) for field in range(3)))
+
+
+@dataclass(frozen=True)
+class Holding:
+    """This rank's part of a whole tensor. `regions` is empty if it holds nothing."""
+
+    shape: Shape
+    regions: list[Region]
+    mesh: DeviceMesh | None = None
+    placements: tuple[Any, ...] = ()
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Holding":
+        origin = (0,) * len(shape)
+        return cls(tuple(shape), [Region(origin, tuple(shape), origin)] if all(shape) else [])
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor, layout: Layout | None = None) -> "Holding":
+        shape = tuple(tensor.shape)
+        if isinstance(layout, Sharded):
+            if is_distributed(tensor):
+                raise ArgumentError(f"{name} is a DTensor, so declare it Local, not Sharded")
+            group = layout.group or dist.group.WORLD
+            if group is None:
+                return cls.whole(shape)
+            if not -len(shape) <= layout.dim < len(shape):
+                raise ArgumentError(f"{name} has no dimension {layout.dim} to be sharded along")
+            dim = layout.dim % len(shape)
+            shape = (*shape[:dim], layout.size or shape[dim] * group.size(), *shape[dim + 1 :])
+            mesh, placements = DeviceMesh.from_group(group, tensor.device.type), (Shard(dim),)
+        elif isinstance(tensor, DTensor):
+            mesh, placements = tensor.device_mesh, tensor.placements  # type: ignore[assignment]
+        else:
+            return cls.whole(shape)
+        holding = cls(shape, _regions(name, shape, mesh, placements), mesh, placements)
+        holding.check(name, local_of(tensor))
+        return holding
+
+    def local_shape(self) -> Shape:
+        if not self.regions:
+            return (0, *self.shape[1:])
+        last = self.regions[-1]
+        return tuple(map(sum, zip(last.start, last.extent, strict=True)))
+
+    def check(self, name: str, local: torch.Tensor) -> None:
+        if local.shape != self.local_shape() and (self.regions or local.numel()):
+            raise ArgumentError(
+                f"{name} is {list(local.shape)} on this rank, but its part of {list(self.shape)} "
+                f"would be {list(self.local_shape())}"
+            )
+
+    def stacked(self, name: str, shape: Shape) -> "Holding":
+        """Another tensor, spread along its first dimension over the ranks that share this one."""
+        if self.mesh is None:
+            return Holding.whole(shape)
+        placements = tuple(Replicate() if p.is_replicate() else Shard(0) for p in self.placements)
+        regions = _regions(name, shape, self.mesh, placements)
+        return replace(self, shape=shape, regions=regions, placements=placements)
+
+    def wrap(self, local: torch.Tensor) -> torch.Tensor:
+        """The local tensor as torch.distributed.checkpoint must see it."""
+        if self.mesh is None:
+            return local
+        strides = torch.empty(self.shape, device="meta").stride()
+        return DTensor.from_local(
+            local, self.mesh, self.placements, shape=torch.Size(self.shape), stride=strides
+        )
+
+    def views_of(self, name: str, value: torch.Tensor) -> list[torch.Tensor]:
+        """The regions of a tensor that is either whole or sharded as this holding is."""
+        if value.shape != self.shape:
+            raise ArgumentError(f"{name} is {list(value.shape)}; it must be {list(self.shape)}")
+        if not is_distributed(value):
+            return [region.of_whole(value) for region in self.regions]
+        if Holding.of(name, value).regions != self.regions:
+            raise ArgumentError(
+                f"{name} is sharded in another way than the parameter. To change layouts, go "
+                "through torch.distributed.checkpoint, consolidate_state_dict() or "
+                "save_checkpoint()"
+            )
+        return [region.of_local(local_of(value)) for region in self.regions]

@@ -1,0 +1,138 @@
+"""Loads libmuonshard, and turns its statuses into exceptions. Calls release the GIL."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+# The library binds the NCCL that is already in the process, which must be PyTorch's.
+import torch  # noqa: F401
+
+from . import _abi as abi
+
+
+class Error(RuntimeError):
+    """An error of muonshard. `status` names its kind: "mismatch", "timeout", "file" and so on."""
+
+    def __init__(self, message: str, status: str = "state") -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ArgumentError(Error, ValueError):
+    """A value is wrong or past a limit."""
+
+    def __init__(self, message: str, status: str = "argument") -> None:
+        super().__init__(message, status)
+
+
+def error_of(message: str, status: str) -> Error:
+    return ArgumentError(message) if status == "argument" else Error(message, status)
+
+
+def _load() -> ctypes.CDLL:
+    package = Path(__file__).resolve().parent
+    prefix = package if (package / "lib").is_dir() else package.parents[2] / "build"
+    try:
+        return ctypes.CDLL(os.fspath(prefix / "lib" / "libmuonshard.so.0"))
+    except OSError as error:
+        raise ImportError(f"{error}; run `pip install .`, or build the checkout") from error
+
+
+_STATUS = object()
+_HANDLE = c_void_p
+_OUT = POINTER(c_void_p)
+SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "last_error": (c_char_p,),
+    "version": (c_char_p,),
+    "phase_name": (c_char_p, c_int),
+    "transport_name": (c_char_p, _HANDLE),
+    "world_create": (_STATUS, POINTER(abi.WorldOptions), _OUT),
+    "world_create_linked": (_STATUS, POINTER(abi.Link), POINTER(abi.WorldOptions), _OUT),
+    "world_describe": (abi.WorldInfo, _HANDLE),
+    "world_allgather": (_STATUS, _HANDLE, c_char_p, c_int64, c_void_p),
+    "world_destroy": (_STATUS, _HANDLE),
+    "world_destroy_at_exit": (None, _HANDLE),
+    "optimizer_create": (_STATUS, _HANDLE, POINTER(abi.Config), POINTER(abi.Piece), c_int64, _OUT),
+    "optimizer_destroy": (_STATUS, _HANDLE),
+    "piece_move": (_STATUS, _HANDLE, c_int64, POINTER(abi.Tensor)),
+    "step_begin": (_STATUS, _HANDLE, POINTER(abi.StepArgs), POINTER(abi.Verdict)),
+    "step_end": (_STATUS, _HANDLE),
+    "gradient_ready": (_STATUS, _HANDLE, c_int64, POINTER(abi.Tensor), c_void_p),
+    "state_read": (_STATUS, _HANDLE, POINTER(abi.StateBox), c_int64, c_void_p),
+    "state_write": (_STATUS, _HANDLE, POINTER(abi.StateBox), c_int64, c_void_p),
+    "progress_get": (abi.Progress, _HANDLE),
+    "progress_set": (_STATUS, _HANDLE, POINTER(abi.Progress)),
+    "block_describe": (_STATUS, _HANDLE, c_char_p, c_int32, POINTER(abi.BlockInfo)),
+    "stats_get": (abi.Stats, _HANDLE),
+    "stats_gather": (_STATUS, _HANDLE, POINTER(abi.Stats)),
+    "orthogonalizer_create": (_STATUS, POINTER(abi.Config), _OUT),
+    "orthogonalize": (_STATUS, _HANDLE, POINTER(abi.OrthogonalizeArgs)),
+    "orthogonalizer_destroy": (None, _HANDLE),
+    "checkpoint_save": (_STATUS, _HANDLE, POINTER(abi.SaveArgs)),
+    "checkpoint_load": (_STATUS, _HANDLE, POINTER(abi.LoadArgs)),
+    "checkpoint_open": (_STATUS, c_char_p, _OUT),
+    "checkpoint_close": (None, _HANDLE),
+    "checkpoint_describe": (abi.CheckpointInfo, _HANDLE),
+    "checkpoint_read": (_STATUS, _HANDLE, POINTER(abi.Array), c_int64, c_void_p, c_int64),
+}
+
+# An exception cannot cross C, so a callback leaves it here for the call that it made fail.
+callback_failures: list[BaseException] = []
+
+
+def _check(status: int, *_: object) -> None:
+    if not status:
+        return
+    error = error_of(call("last_error").decode(errors="replace"), abi.STATUS[status])
+    if not callback_failures:
+        raise error
+    cause = callback_failures[0]
+    callback_failures.clear()
+    if not isinstance(cause, Exception):
+        raise cause
+    raise error_of(f"{error}: {cause}", error.status) from cause
+
+
+_library = _load()
+
+
+@cache
+def _function(name: str) -> Any:
+    function = getattr(_library, f"muon_{name}")
+    result, *function.argtypes = SIGNATURES[name]
+    if result is _STATUS:
+        function.errcheck = _check
+    else:
+        function.restype = result
+    return function
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Calls `muon_<name>`, and raises if it returns a status other than MUON_OK."""
+    return _function(name)(*arguments)
+
+
+def create(name: str, *arguments: Any) -> int | None:
+    """Calls a function whose last argument receives a handle."""
+    handle = c_void_p()
+    call(name, *arguments, handle)
+    return handle.value
+
+
+def version() -> str:
+    return str(call("version").decode())
+
+
+def choice(option: str, value: object, names: Sequence[str]) -> int:
+    """The index of `value` in `names`."""
+    if value not in names:
+        raise ArgumentError(f"{option} is {value!r}; it must be one of {', '.join(names)}")
+    return names.index(value)
+
+
+def array(kind: Any, items: Sequence[Any]) -> Any:
+    return (kind * len(items))(*items)

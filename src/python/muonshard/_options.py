@@ -1,0 +1,155 @@
+"""The options of a parameter group, checked and put in the library's terms."""
+
+import copy
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from ctypes import c_float, c_int64
+from typing import Any
+
+from . import _abi as abi
+from ._library import ArgumentError, array, choice
+
+Group = dict[str, Any]
+
+# How a parameter is cut. These follow the model, so no load replaces them.
+GEOMETRY: Group = {
+    "algorithm": "muon",
+    "cut": None,
+    "split": None,
+    "split_inputs": False,
+    "interleaved": False,
+    "transposed": False,
+}
+METHOD = ("method", "ns_coefficients", "ns_steps", "tolerance", "spectral", "spectral_argument")
+# A change to one of these needs a new plan.
+STRUCTURE = (*GEOMETRY, *METHOD, "adjust_lr_fn")
+ADAMW: Group = {"betas": (0.9, 0.95), "eps": 1e-8}
+
+structure_of = operator.itemgetter(*STRUCTURE)
+rates_of = operator.itemgetter("lr", "weight_decay", "momentum", "eps", "nesterov")
+
+_STEPS = 5
+_MAX_STEPS = 99
+
+
+def _require(name: str, value: Any, below: float = math.inf) -> None:
+    if not 0 <= value < below:
+        raise ArgumentError(f"{name} is {value}; it must be in [0, {below})")
+
+
+def check_rates(group: Group) -> None:
+    for name in ("lr", "weight_decay", "eps"):
+        _require(name, float(group[name]))
+    _require("momentum", group["momentum"], 1)
+    if group["algorithm"] == "adamw":
+        first, second = group["betas"]
+        _require("betas[0]", first, 1)
+        _require("betas[1]", second, 1)
+
+
+def _triples(coefficients: Sequence[Any]) -> list[Sequence[float]]:
+    listed = len(coefficients) and isinstance(coefficients[0], Sequence)
+    triples = list(coefficients) if listed else [coefficients]
+    if any(len(triple) != 3 for triple in triples):
+        raise ArgumentError(
+            f"ns_coefficients is {coefficients!r}; it must be (a, b, c), or one such for each step"
+        )
+    return triples
+
+
+def method_of(options: Mapping[str, Any]) -> abi.MethodOptions:
+    method = abi.MethodOptions(
+        method=choice("method", options["method"], abi.METHOD),
+        tolerance=options["tolerance"] or 0,
+        spectral=choice("spectral", options["spectral"], abi.SPECTRAL),
+        spectral_argument=options["spectral_argument"] or 0,
+    )
+    steps = options["ns_steps"]
+    if steps is not None and not 1 <= steps <= _MAX_STEPS:
+        raise ArgumentError(f"ns_steps is {steps}; it must be from 1 to {_MAX_STEPS}")
+    if options["ns_coefficients"] is None:
+        # Spelling out PyTorch's default must not rule out the methods that take no steps.
+        method.steps = 0 if steps in (None, _STEPS) else steps
+        return method
+    triples = _triples(options["ns_coefficients"])
+    method.steps = steps or (_STEPS if len(triples) == 1 else len(triples))
+    method.coefficient_count = len(triples)
+    method.coefficients = array(c_float, [value for triple in triples for value in triple])
+    return method
+
+
+def block_count(group: Group) -> int:
+    split = group["split"]
+    return len(split) if isinstance(split, Sequence) else split or 1
+
+
+def _split_of(group: Group) -> abi.Split:
+    if group["split"] is None:
+        return abi.Split()
+    sizes = group["split"] if isinstance(group["split"], Sequence) else None
+    numbers = [group["split"]] if sizes is None else sizes
+    if not numbers or not all(isinstance(n, int) and 0 < n < 2**31 for n in numbers):
+        raise ArgumentError(
+            f"split is {group['split']!r}; it must be a number of equal blocks, or their sizes"
+        )
+    return abi.Split(
+        blocks=block_count(group),
+        axis=bool(group["transposed"]) != bool(group["split_inputs"]),
+        sizes=array(c_int64, sizes) if sizes else None,
+        interleaved=group["interleaved"],
+    )
+
+
+def template_of(group: Group) -> abi.Parameter:
+    """What the group's parameters have in common. It owns the arrays that it points to."""
+    choice("algorithm", group["algorithm"], ("muon", "adamw"))
+    if group["algorithm"] == "adamw":
+        return abi.Parameter(cut=abi.CUT.index("passive"))
+    return abi.Parameter(
+        cut=choice("cut", group["cut"] or "default", abi.CUT[:-1]),
+        split=_split_of(group),
+        transposed=group["transposed"],
+        scale=choice("adjust_lr_fn", group["adjust_lr_fn"] or "original", abi.SCALE),
+        method=method_of(group),
+    )
+
+
+def check_dims(name: str, shape: Sequence[int], group: Group) -> None:
+    if len(shape) > abi.MAX_DIMS:
+        raise ArgumentError(f"{name} has {len(shape)} dimensions; the limit is {abi.MAX_DIMS}")
+    if group["algorithm"] == "adamw":
+        return
+    if len(shape) < 2:
+        raise ArgumentError(
+            f"{name} has shape {list(shape)}, and Muon needs matrices. Put it in a group with "
+            'algorithm="adamw", as muonshard.param_groups(model) does'
+        )
+    if len(shape) > 3 and group["cut"] is None:
+        raise ArgumentError(
+            f'{name} has shape {list(shape)}. Give its group cut="flatten" for one matrix, as for '
+            'a convolution, or cut="stack" for a stack of matrices'
+        )
+
+
+def check_group(group: Group) -> None:
+    """Refuses what can be refused without the other ranks."""
+    template_of(group)
+    check_rates(group)
+    names: dict[int, str] = {}
+    for name, param in zip(group["param_names"], group["params"], strict=True):
+        check_dims(name, param.shape, group)
+        if names.setdefault(id(param), name) != name:
+            raise ArgumentError(f"{names[id(param)]} and {name} are one tensor; list it once")
+
+
+def restored(group: Group, saved: Group) -> Group:
+    """The group with the options of a saved one, which may be torch.optim.Muon's."""
+    if saved.get("algorithm", group["algorithm"]) != group["algorithm"]:
+        raise ArgumentError(f"a {group['algorithm']} group was saved as {saved['algorithm']}")
+    own = {*GEOMETRY, "params", "param_names"}
+    if "method" not in saved and group["method"] in ("gram_rational", "streaming_power"):
+        own |= {"ns_coefficients", "ns_steps"}
+    result = group | {key: copy.deepcopy(saved[key]) for key in saved if key not in own}
+    check_group(result)
+    return result

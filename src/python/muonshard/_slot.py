@@ -1,0 +1,107 @@
+"""One parameter, as the library knows it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from . import _abi as abi
+from ._device import dtype_of, is_constant, memory_of
+from ._layout import Holding, Layout, Region, is_distributed, local_of, suffix_of
+from ._library import ArgumentError
+
+
+class Slot:
+    """A parameter's pieces, and what its weight and gradient looked like when last seen."""
+
+    __slots__ = (
+        "address",
+        "distributed",
+        "dtype",
+        "first_piece",
+        "gradient_dtype",
+        "gradient_strides",
+        "group",
+        "holding",
+        "layout",
+        "local_shape",
+        "name",
+        "param",
+        "passive",
+        "places",
+        "strides",
+        "suffix",
+    )
+
+    def __init__(
+        self, name: str, param: torch.Tensor, group: int, passive: bool, layout: Layout | None
+    ) -> None:
+        self.suffix = suffix_of(layout)
+        self.name = name + self.suffix
+        self.param = param
+        self.group = group
+        self.passive = passive
+        self.layout = layout
+        self.holding = Holding.of(name, param, layout)
+        self.distributed = is_distributed(param)
+        self.dtype = param.dtype
+        expected = getattr(param, "grad_dtype", None) or param.dtype
+        self.gradient_dtype = expected if param.grad is None else param.grad.dtype
+        self.local_shape = self.weight().shape
+        self.note_weight()
+        self.first_piece = 0
+        self.gradient_strides: tuple[int, ...] | None = None
+        # For each piece: the word of the gradient table that points to it, and its byte offset.
+        self.places: list[tuple[int, int]] = []
+
+    def weight(self) -> torch.Tensor:
+        return local_of(self.param)
+
+    def note_weight(self) -> None:
+        weight = self.weight()
+        if weight.layout != torch.strided or is_constant(weight):
+            raise ArgumentError(f"{self.name} is sparse or expanded, so it cannot be updated")
+        self.address, self.strides = weight.data_ptr(), weight.stride()
+
+    def gradient(self) -> torch.Tensor | None:
+        """This rank's part of the gradient, first brought to a form that the library can read."""
+        gradient = self.param.grad
+        if gradient is None:
+            return None
+        if gradient.layout != torch.strided:
+            raise ArgumentError(f"the gradient of {self.name} is sparse, which is not supported")
+        if is_constant(gradient):
+            gradient = self.param.grad = gradient.contiguous()
+        if not isinstance(gradient, DTensor):
+            return gradient
+        # Sequence parallelism leaves the gradients of replicated weights as partial sums.
+        if gradient.placements != self.holding.placements:
+            gradient = self.param.grad = gradient.redistribute(placements=self.holding.placements)
+        local: Any = gradient._local_tensor
+        if hasattr(local, "trigger_wait"):
+            local = gradient._local_tensor = local.trigger_wait()
+        return local_of(gradient)
+
+    def views(self, local: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+        """Each nonempty piece's index, with its part of a tensor shaped like the local weight."""
+        for piece, region in enumerate(self.holding.regions, self.first_piece):
+            yield piece, region.of_local(local)
+
+    def pieces(self, template: abi.Parameter, partial: bool) -> list[abi.Piece]:
+        """One piece at least, since an empty one still learns whether the parameter is active."""
+        shape = self.holding.shape or (1,)
+        nothing = (0,) * len(shape)
+        pieces = []
+        for region in self.holding.regions or [Region(nothing, nothing, nothing)]:
+            piece = abi.Piece(template, whole=not region.extent, box=region.box(), group=self.group)
+            parameter = piece.parameter
+            parameter.name = self.name.encode()
+            parameter.dims, parameter.shape = len(shape), shape
+            parameter.weight_type = dtype_of(self.name, self.dtype)
+            parameter.gradient_type = dtype_of(f"the gradient of {self.name}", self.gradient_dtype)
+            parameter.partial = partial and not self.distributed
+            if self.holding.regions:
+                piece.weight = memory_of(region.of_local(self.weight()))
+            pieces.append(piece)
+        return pieces

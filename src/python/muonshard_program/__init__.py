@@ -1,0 +1,13 @@
+"""The `muonshard` command of a wheel. It stands apart so that it starts without importing torch."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    program = Path(__file__).resolve().parents[1] / "muonshard" / "bin" / "muonshard"
+    # Python ignores SIGPIPE, and the program would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execv(program, [str(program), *sys.argv[1:]])
