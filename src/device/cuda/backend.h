@@ -1,0 +1,111 @@
+/* What the files of the CUDA module share. Host logic is C; a .cu file holds kernels and their
+ * launchers. */
+#ifndef MUON_CUDA_BACKEND_H
+#define MUON_CUDA_BACKEND_H
+
+#include "device/cuda/tiles.h"
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MUON_CUDA_TRY(call)                                                                        \
+  do {                                                                                             \
+    const cudaError_t error = (call);                                                              \
+    MUON_CHECK(error == cudaSuccess, MUON_ERROR_DEVICE, "%s: %s", #call,                           \
+               cudaGetErrorString(error));                                                         \
+  } while (0)
+
+enum {
+  MUON_CUDA_WORKSPACE_BYTES = 32 << 20, /* what cuBLAS advises from Hopper on */
+  MUON_CUDA_LEAF = 128,
+  MUON_CUDA_LONG_SUM = 1024,
+  MUON_CUDA_PARTS = 1024 /* the most blocks that share one region or one matrix's sum */
+};
+
+typedef struct muon_cuda {
+  muon_device device;
+  int32_t gpu;
+  int32_t multiprocessors;
+  muon_allocator allocator;
+  struct cublasLtContext *blas;
+  struct cusolverDnContext *solver;
+  void *workspace;         /* its contents last for one operation */
+  cudaEvent_t handover;    /* from one stream to the next */
+  void *encode_tensor_map; /* the driver's function; NULL unless the Hopper kernels are in use */
+  bool in_range;           /* of NVTX */
+} muon_cuda;
+
+static inline muon_cuda *muon_cuda_of(const muon_device *device) { return (muon_cuda *)device; }
+
+/* A stack as it lies in memory. */
+static inline muon_stack muon_stack_stored(muon_stack s) {
+  const muon_stack turned = {s.data, s.type, false, s.cols, s.rows, s.ld, s.stride};
+  return s.transposed ? turned : s;
+}
+
+/* What becomes of a product, or stands in for one: d = alpha product + terms + identity I + noise
+ * S.
+ */
+typedef struct muon_epilogue {
+  muon_stack d;
+  muon_fill fill;
+  float alpha;
+  int32_t term_count;
+  muon_term terms[MUON_MAX_TERMS + 1];
+  float identity;
+  float noise;
+  bool mirror_only; /* the only term is d itself, unscaled */
+} muon_epilogue;
+
+static inline muon_epilogue muon_epilogue_of(const muon_stack *d, muon_fill fill, float alpha,
+                                             const muon_sum *sum) {
+  muon_epilogue epilogue = {*d, fill, alpha, 0, {{0, *d}}, sum->identity, 0, false};
+  for (int i = 0; i < MUON_MAX_TERMS; i++)
+    if (sum->terms[i].scale != 0) epilogue.terms[epilogue.term_count++] = sum->terms[i];
+  return epilogue;
+}
+
+/* Entries of the device's tables. */
+muon_status muon_cuda_blend(muon_device *device, const muon_region *regions, int64_t count);
+muon_status muon_cuda_measure(muon_device *device, const muon_region *regions, int64_t count,
+                              muon_tally *tallies);
+muon_status muon_cuda_prepare(const muon_work *work, const muon_stack *x, float norm, bool advance);
+muon_status muon_cuda_product(const muon_work *work, const muon_product *product);
+muon_status muon_cuda_combine(const muon_work *work, const muon_stack *d, const muon_sum *sum,
+                              float noise);
+muon_status muon_cuda_inverse_cholesky(const muon_work *work, const muon_stack *a,
+                                       const muon_stack *t);
+muon_status muon_cuda_shift(const muon_work *work, const muon_stack *a, float ratio);
+muon_status muon_cuda_householder(const muon_work *work, const muon_stack *a);
+muon_status muon_cuda_reseed(const muon_work *work, const muon_stack *v);
+muon_status muon_cuda_weigh(const muon_work *work, const muon_stack *v, const muon_stack *gv,
+                            const muon_stack *values, muon_gain gain);
+
+/* Their shares of spare_bytes(). */
+int64_t muon_cuda_product_bytes(int64_t count, int64_t side, int64_t length, bool single);
+int64_t muon_cuda_householder_bytes(const muon_cuda *cuda, int64_t side);
+
+/* d = alpha a b + beta c by cuBLAS, where c has the type of d and may be d. */
+muon_status muon_cuda_gemm(const muon_work *work, const muon_stack *d, float alpha,
+                           const muon_stack *a, const muon_stack *b, float beta,
+                           const muon_stack *c);
+/* Runs an epilogue that has no product. */
+muon_status muon_cuda_finish(const muon_work *work, const muon_epilogue *epilogue);
+/* high + low = scale from, in halves. */
+muon_status muon_cuda_split(const muon_work *work, const muon_stack *from, float scale,
+                            const muon_stack *high, const muon_stack *low);
+/* Copies a stack to the jobs' updates, and flags those that are bad. */
+muon_status muon_cuda_deliver(const muon_work *work, const muon_stack *from);
+
+/* Whole products, short of delivery, of halves and of bounded fp32 operands. */
+muon_status muon_hopper_half_product(const muon_work *work, const muon_product *product);
+muon_status muon_hopper_split_product(const muon_work *work, const muon_product *product);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,272 @@
+/* The CUDA module: GPUs, memory, streams and events. */
+#include "device/cuda/backend.h"
+
+#include <cublasLt.h>
+#include <cusolverDn.h>
+#include <nvtx3/nvToolsExt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A caching allocator orders reuse on a stream of its own choice. Waiting for the device, as
+ * cudaFree() does, makes its memory safe on any other. */
+static muon_status borrow(const muon_cuda *cuda, int64_t bytes, void **memory) {
+  *memory = cuda->allocator.allocate(cuda->allocator.context, bytes);
+  MUON_CHECK(*memory, MUON_ERROR_MEMORY, "the allocator has no %ld bytes on GPU %d", bytes,
+             cuda->gpu);
+  const cudaError_t error = cudaDeviceSynchronize();
+  if (error == cudaSuccess && (uintptr_t)*memory % MUON_ALIGNMENT == 0) return MUON_OK;
+  cuda->allocator.release(cuda->allocator.context, *memory);
+  *memory = NULL;
+  MUON_CHECK(error == cudaSuccess, MUON_ERROR_DEVICE, "GPU %d: %s", cuda->gpu,
+             cudaGetErrorString(error));
+  return MUON_FAIL(MUON_ERROR_ARGUMENT, "the allocator's memory is not aligned to %d bytes",
+                   MUON_ALIGNMENT);
+}
+
+static muon_status allocate(muon_device *device, muon_space space, int64_t bytes, void **memory) {
+  const muon_cuda *cuda = muon_cuda_of(device);
+  const bool pinned = space == MUON_SPACE_PINNED;
+  *memory = NULL;
+  bytes = muon_max(bytes, 1);
+  MUON_CUDA_TRY(cudaSetDevice(cuda->gpu));
+  if (!pinned && cuda->allocator.allocate) return borrow(cuda, bytes, memory);
+  const cudaError_t error =
+      pinned ? cudaMallocHost(memory, (size_t)bytes) : cudaMalloc(memory, (size_t)bytes);
+  MUON_CHECK(error == cudaSuccess,
+             error == cudaErrorMemoryAllocation ? MUON_ERROR_MEMORY : MUON_ERROR_DEVICE,
+             "cannot allocate %ld bytes of %s memory for GPU %d: %s", bytes,
+             pinned ? "pinned" : "device", cuda->gpu, cudaGetErrorString(error));
+  return MUON_OK;
+}
+
+/* A garbage collector may release and close on any thread, whose current GPU must not change. */
+static int visit(const muon_cuda *cuda) {
+  int previous = cuda->gpu;
+  cudaGetDevice(&previous);
+  cudaSetDevice(cuda->gpu);
+  return previous;
+}
+
+static void release(muon_device *device, muon_space space, void *memory) {
+  const muon_cuda *cuda = muon_cuda_of(device);
+  if (!memory) return;
+  const int previous = visit(cuda);
+  cudaDeviceSynchronize();
+  if (space == MUON_SPACE_PINNED)
+    cudaFreeHost(memory);
+  else if (cuda->allocator.allocate)
+    cuda->allocator.release(cuda->allocator.context, memory);
+  else
+    cudaFree(memory);
+  cudaSetDevice(previous);
+}
+
+static muon_status use_stream(muon_device *device, void *stream) {
+  const muon_cuda *cuda = muon_cuda_of(device);
+  MUON_CUDA_TRY(cudaSetDevice(cuda->gpu));
+  if (stream == device->stream) return MUON_OK;
+  MUON_CUDA_TRY(cudaEventRecord(cuda->handover, device->stream));
+  MUON_CUDA_TRY(cudaStreamWaitEvent(stream, cuda->handover, 0));
+  device->stream = stream;
+  return MUON_OK;
+}
+
+static muon_status transfer(muon_device *device, void *to, const void *from, int64_t bytes) {
+  if (bytes > 0)
+    MUON_CUDA_TRY(cudaMemcpyAsync(to, from, (size_t)bytes, cudaMemcpyDefault, device->stream));
+  return MUON_OK;
+}
+
+static muon_status zero(muon_device *device, void *memory, int64_t bytes) {
+  if (bytes > 0) MUON_CUDA_TRY(cudaMemsetAsync(memory, 0, (size_t)bytes, device->stream));
+  return MUON_OK;
+}
+
+static muon_status event_create(muon_device *device, muon_event **event) {
+  cudaEvent_t created = NULL;
+  MUON_CUDA_TRY(cudaSetDevice(muon_cuda_of(device)->gpu));
+  MUON_CUDA_TRY(cudaEventCreateWithFlags(&created, cudaEventDisableTiming));
+  *event = (muon_event *)created;
+  return MUON_OK;
+}
+
+static void event_destroy(muon_device *device, muon_event *event) {
+  (void)device;
+  if (event) cudaEventDestroy((cudaEvent_t)event);
+}
+
+static muon_status event_record(muon_device *device, muon_event *event) {
+  MUON_CUDA_TRY(cudaEventRecord((cudaEvent_t)event, device->stream));
+  return MUON_OK;
+}
+
+static muon_status event_wait(muon_device *device, muon_event *event, int64_t timeout_ms) {
+  const int32_t gpu = muon_cuda_of(device)->gpu;
+  const double start = muon_seconds();
+  cudaError_t state = cudaSuccess;
+  while ((state = cudaEventQuery((cudaEvent_t)event)) == cudaErrorNotReady)
+    MUON_CHECK(muon_pause(start, timeout_ms, 50), MUON_ERROR_TIMEOUT,
+               "GPU %d did not finish its queued work within %ld ms", gpu, timeout_ms);
+  MUON_CHECK(state == cudaSuccess, MUON_ERROR_DEVICE, "GPU %d failed: %s", gpu,
+             cudaGetErrorString(state));
+  return MUON_OK;
+}
+
+static void mark(muon_device *device, const char *name) {
+  muon_cuda *cuda = muon_cuda_of(device);
+  if (cuda->in_range) nvtxRangePop();
+  if (name) nvtxRangePushA(name);
+  cuda->in_range = name != NULL;
+}
+
+static void close_device(muon_device *device) {
+  muon_cuda *cuda = muon_cuda_of(device);
+  if (!cuda) return;
+  mark(device, NULL);
+  const int previous = visit(cuda);
+  release(device, MUON_SPACE_DEVICE, cuda->workspace);
+  if (cuda->solver) cusolverDnDestroy(cuda->solver);
+  if (cuda->blas) cublasLtDestroy(cuda->blas);
+  if (cuda->handover) cudaEventDestroy(cuda->handover);
+  cudaSetDevice(previous);
+  free(cuda);
+}
+
+static int64_t spare_bytes(const muon_device *device, int64_t count, int64_t side, int64_t length,
+                           bool single) {
+  const int64_t products = muon_cuda_product_bytes(count, side, length, single);
+  const int64_t householder = muon_cuda_householder_bytes(muon_cuda_of(device), side);
+  return muon_round_up(muon_max(products, householder), MUON_ALIGNMENT);
+}
+
+static const muon_algebra algebra = {
+    .leaf = MUON_CUDA_LEAF,
+    .spare_bytes = spare_bytes,
+    .prepare = muon_cuda_prepare,
+    .product = muon_cuda_product,
+    .combine = muon_cuda_combine,
+    .inverse_cholesky = muon_cuda_inverse_cholesky,
+    .shift = muon_cuda_shift,
+    .householder = muon_cuda_householder,
+    .reseed = muon_cuda_reseed,
+    .weigh = muon_cuda_weigh,
+};
+
+static const muon_device_table table = {
+    .close = close_device,
+    .allocate = allocate,
+    .release = release,
+    .use_stream = use_stream,
+    .transfer = transfer,
+    .zero = zero,
+    .event_create = event_create,
+    .event_destroy = event_destroy,
+    .event_record = event_record,
+    .event_wait = event_wait,
+    .mark = mark,
+    .blend = muon_cuda_blend,
+    .measure = muon_cuda_measure,
+    .algebra = &algebra,
+};
+
+static muon_status count_gpus(int32_t *count) {
+  *count = 0;
+  const cudaError_t error = cudaGetDeviceCount(count);
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  MUON_CHECK(driver > 0, MUON_ERROR_DEVICE, "no GPU: NVIDIA's driver is not installed");
+  MUON_CHECK(error == cudaSuccess && *count > 0, MUON_ERROR_DEVICE, "no GPU: %s",
+             cudaGetErrorString(error == cudaSuccess ? cudaErrorNoDevice : error));
+  return MUON_OK;
+}
+
+static muon_status describe(int32_t gpu, struct cudaDeviceProp *properties) {
+  int32_t count = 0;
+  MUON_TRY(count_gpus(&count));
+  MUON_REQUIRE(gpu >= 0 && gpu < count, "there is no GPU %d; %d are visible", gpu, count);
+  MUON_CUDA_TRY(cudaGetDeviceProperties(properties, gpu));
+  return MUON_OK;
+}
+
+static muon_status identify(int32_t gpu, muon_gpu_id *id) {
+  struct cudaDeviceProp properties;
+  MUON_TRY(describe(gpu, &properties));
+  memcpy(id->uuid, properties.uuid.bytes, sizeof id->uuid);
+  return MUON_OK;
+}
+
+/* The module does not link the driver, so that it loads, and can say so, on a host with none. */
+static muon_status choose_kernels(muon_cuda *cuda, const struct cudaDeviceProp *properties) {
+  const char *choice = getenv("MUONSHARD_HOPPER");
+  if (!choice || !*choice || strcmp(choice, "0") == 0) return MUON_OK;
+  MUON_REQUIRE(strcmp(choice, "1") == 0, "MUONSHARD_HOPPER is '%s'; it must be 0 or 1", choice);
+  if (properties->major != 9) return MUON_OK;
+  enum cudaDriverEntryPointQueryResult found = cudaDriverEntryPointSymbolNotFound;
+#if CUDART_VERSION >= 12050
+  MUON_CUDA_TRY(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &cuda->encode_tensor_map,
+                                                 12000, cudaEnableDefault, &found));
+#else
+  MUON_CUDA_TRY(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &cuda->encode_tensor_map,
+                                        cudaEnableDefault, &found));
+#endif
+  MUON_CHECK(found == cudaDriverEntryPointSuccess, MUON_ERROR_DEVICE,
+             "MUONSHARD_HOPPER needs cuTensorMapEncodeTiled, which this driver lacks");
+  const size_t used = strlen(cuda->device.name);
+  snprintf(cuda->device.name + used, sizeof cuda->device.name - used, " (Hopper kernels)");
+  return MUON_OK;
+}
+
+static muon_status start(muon_cuda *cuda, const struct cudaDeviceProp *properties) {
+  snprintf(cuda->device.name, sizeof cuda->device.name, "%.100s", properties->name);
+  MUON_CUDA_TRY(cudaSetDevice(cuda->gpu));
+  MUON_TRY(choose_kernels(cuda, properties));
+  MUON_CUDA_TRY(cudaEventCreateWithFlags(&cuda->handover, cudaEventDisableTiming));
+  const cublasStatus_t blas = cublasLtCreate(&cuda->blas);
+  MUON_CHECK(blas == CUBLAS_STATUS_SUCCESS, MUON_ERROR_DEVICE, "cuBLAS cannot start: %s",
+             cublasLtGetStatusString(blas));
+  const cusolverStatus_t solver = cusolverDnCreate(&cuda->solver);
+  MUON_CHECK(solver == CUSOLVER_STATUS_SUCCESS, MUON_ERROR_DEVICE,
+             "cuSOLVER cannot start: status %d", (int)solver);
+  return allocate(&cuda->device, MUON_SPACE_DEVICE, MUON_CUDA_WORKSPACE_BYTES, &cuda->workspace);
+}
+
+static muon_status open_device(const muon_resources *resources, muon_device **device) {
+  struct cudaDeviceProp properties;
+  MUON_TRY(describe(resources->gpu, &properties));
+  MUON_CHECK(properties.major >= 8, MUON_ERROR_DEVICE,
+             "GPU %d (%s) has compute capability %d.%d; 8.0 or higher is needed", resources->gpu,
+             properties.name, properties.major, properties.minor);
+  muon_cuda *cuda = NULL;
+  MUON_NEW(cuda, 1);
+  *cuda = (muon_cuda){.device = {.table = &table, .kind = MUON_DEVICE_CUDA, .threads = 1},
+                      .gpu = resources->gpu,
+                      .multiprocessors = properties.multiProcessorCount,
+                      .allocator = resources->allocator};
+  const muon_status status = start(cuda, &properties);
+  if (status == MUON_OK)
+    *device = &cuda->device;
+  else
+    close_device(&cuda->device);
+  return status;
+}
+
+static void versions(char *text, size_t capacity) {
+  int driver = 0;
+  int solver = 0;
+  cudaDriverGetVersion(&driver);
+  cusolverGetVersion(&solver);
+  const size_t blas = cublasLtGetVersion();
+  snprintf(text, capacity, "driver %d.%d, runtime %d.%d, cuBLAS %zu.%zu.%zu, cuSOLVER %d.%d.%d",
+           driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10,
+           blas / 10000, blas / 100 % 100, blas % 100, solver / 1000, solver / 100 % 10,
+           solver % 100);
+}
+
+MUON_API const muon_cuda_module muon_module_cuda = {
+    .header = MUON_MODULE_HEADER,
+    .count = count_gpus,
+    .identify = identify,
+    .open = open_device,
+    .versions = versions,
+};

@@ -1,0 +1,120 @@
+/* One batched product by cuBLASLt. It is column-major, so it is asked for d^T = b^T a^T. The
+ * descriptors live on the stack, and the library caches its own heuristics. */
+#include "device/cuda/backend.h"
+
+#include <cublasLt.h>
+
+#define BLAS_TRY(call)                                                                             \
+  do {                                                                                             \
+    const cublasStatus_t result = (call);                                                          \
+    MUON_CHECK(result == CUBLAS_STATUS_SUCCESS, MUON_ERROR_DEVICE, "%s: %s", #call,                \
+               cublasLtGetStatusString(result));                                                   \
+  } while (0)
+
+typedef struct problem {
+  cublasLtMatmulDescOpaque_t operation;
+  cublasLtMatrixLayoutOpaque_t first;
+  cublasLtMatrixLayoutOpaque_t second;
+  cublasLtMatrixLayoutOpaque_t addend;
+  cublasLtMatrixLayoutOpaque_t output;
+} problem;
+
+static muon_status describe_stack(const muon_stack *stack, int32_t count,
+                                  cublasLtMatrixLayout_t layout) {
+  const uint64_t inner = (uint64_t)(stack->transposed ? stack->rows : stack->cols);
+  const uint64_t outer = (uint64_t)(stack->transposed ? stack->cols : stack->rows);
+  const cudaDataType type = stack->type == MUON_F32 ? CUDA_R_32F : CUDA_R_16F;
+  BLAS_TRY(cublasLtMatrixLayoutInit(layout, type, inner, outer, stack->ld));
+  if (count == 1) return MUON_OK;
+  BLAS_TRY(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count,
+                                            sizeof count));
+  BLAS_TRY(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                                            &stack->stride, sizeof stack->stride));
+  return MUON_OK;
+}
+
+static muon_status describe_operation(const muon_stack *a, const muon_stack *b,
+                                      cublasLtMatmulDesc_t operation) {
+  const int32_t first = b->transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+  const int32_t second = a->transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+  BLAS_TRY(cublasLtMatmulDescInit(operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  BLAS_TRY(
+      cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSA, &first, sizeof first));
+  BLAS_TRY(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSB, &second,
+                                          sizeof second));
+  return MUON_OK;
+}
+
+static muon_status state_preferences(cublasLtMatmulPreference_t preference) {
+  const uint64_t workspace = MUON_CUDA_WORKSPACE_BYTES;
+  const struct {
+    cublasLtMatmulPreferenceAttributes_t name;
+    uint32_t value;
+  } settings[] = {
+      {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_NONE},
+      {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, 16},
+      {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, 16},
+      {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, 16},
+      {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, 16},
+  };
+  BLAS_TRY(cublasLtMatmulPreferenceInit(preference));
+  BLAS_TRY(cublasLtMatmulPreferenceSetAttribute(
+      preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace, sizeof workspace));
+  for (size_t i = 0; i < sizeof settings / sizeof *settings; i++)
+    BLAS_TRY(cublasLtMatmulPreferenceSetAttribute(preference, settings[i].name, &settings[i].value,
+                                                  sizeof settings[i].value));
+  return MUON_OK;
+}
+
+/* Split-K may add in fp16, and cuBLAS 13.1 has a wrong kernel for it (NVIDIA's issue 6580689). The
+ * preferences rule out its reductions, but do not promise an unsplit sum. */
+static muon_status forbid_split_k(cublasLtMatmulAlgo_t *algorithm) {
+  int32_t splits = 0;
+  size_t written = 0;
+  BLAS_TRY(cublasLtMatmulAlgoConfigGetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
+                                                sizeof splits, &written));
+  if (splits == 0 || splits == 1) return MUON_OK;
+  const uint32_t scheme = CUBLASLT_REDUCTION_SCHEME_NONE;
+  splits = 1;
+  BLAS_TRY(cublasLtMatmulAlgoConfigSetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
+                                                sizeof splits));
+  BLAS_TRY(cublasLtMatmulAlgoConfigSetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME,
+                                                &scheme, sizeof scheme));
+  return MUON_OK;
+}
+
+static muon_status multiply(const muon_work *work, const muon_stack *d, float alpha,
+                            const muon_stack *a, const muon_stack *b, float beta,
+                            const muon_stack *c) {
+  const muon_cuda *cuda = muon_cuda_of(work->device);
+  const int32_t count = (int32_t)work->count;
+  problem p;
+  MUON_TRY(describe_operation(a, b, &p.operation));
+  MUON_TRY(describe_stack(b, count, &p.first));
+  MUON_TRY(describe_stack(a, count, &p.second));
+  MUON_TRY(describe_stack(c, count, &p.addend));
+  MUON_TRY(describe_stack(d, count, &p.output));
+  cublasLtMatrixLayout_t addend = c->data == d->data ? &p.output : &p.addend;
+
+  cublasLtMatmulPreferenceOpaque_t preference;
+  cublasLtMatmulHeuristicResult_t best;
+  int found = 0;
+  MUON_TRY(state_preferences(&preference));
+  BLAS_TRY(cublasLtMatmulAlgoGetHeuristic(cuda->blas, &p.operation, &p.first, &p.second, addend,
+                                          &p.output, &preference, 1, &best, &found));
+  MUON_CHECK(found > 0, MUON_ERROR_DEVICE, "cuBLAS has no kernel");
+  MUON_TRY(forbid_split_k(&best.algo));
+  BLAS_TRY(cublasLtMatmul(cuda->blas, &p.operation, &alpha, b->data, &p.first, a->data, &p.second,
+                          &beta, c->data, addend, d->data, &p.output, &best.algo, cuda->workspace,
+                          MUON_CUDA_WORKSPACE_BYTES, work->device->stream));
+  return MUON_OK;
+}
+
+muon_status muon_cuda_gemm(const muon_work *work, const muon_stack *d, float alpha,
+                           const muon_stack *a, const muon_stack *b, float beta,
+                           const muon_stack *c) {
+  const muon_status status = multiply(work, d, alpha, a, b, beta, c);
+  MUON_CHECK(status == MUON_OK, status, "%ld products of %ld x %ld by %ld x %ld: %s", work->count,
+             a->rows, a->cols, b->rows, b->cols, muon_error_buffer());
+  return MUON_OK;
+}

@@ -1,0 +1,188 @@
+/* Batched products of halves that compute one triangle and skip triangular zeros.
+ *
+ * One persistent block on each multiprocessor takes tiles of 128 x 256 in turn. One thread keeps a
+ * ring of four stages full through the copy engine, and runs ahead into the next tile while two
+ * warpgroups multiply and finish this one. */
+#include "device/cuda/hopper/warpgroup.cuh"
+
+namespace {
+
+constexpr int WIDTH = 256;
+constexpr int STAGES = 4;
+constexpr int A_PANELS = MUON_TILE_ROWS / MUON_PANEL;
+constexpr int STAGE_BYTES = (A_PANELS + WIDTH / MUON_PANEL) * MUON_PANEL_BYTES;
+constexpr int PATCHES_AT = STAGES * STAGE_BYTES;
+constexpr int BARRIERS_AT = PATCHES_AT + 2 * PATCH_BYTES;
+constexpr int SHARED_BYTES = BARRIERS_AT + 2 * STAGES * 8 + SWIZZLE_ALIGNMENT;
+static_assert(SHARED_BYTES <= 227 << 10);
+
+struct half_product {
+  CUtensorMap a;
+  CUtensorMap b;
+  tiling shape;
+  int32_t all_tiles;
+};
+
+/* Both sides count the stages that they have used. */
+struct ring {
+  uint32_t base;
+  uint32_t turn;
+
+  __device__ uint32_t panel(int i) const {
+    return base + turn % STAGES * STAGE_BYTES + i * MUON_PANEL_BYTES;
+  }
+  __device__ uint32_t filled(uint32_t of) const { return base + BARRIERS_AT + of % STAGES * 16; }
+  __device__ uint32_t emptied(uint32_t of) const { return filled(of) + 8; }
+  __device__ uint32_t parity() const { return turn / STAGES % 2; }
+};
+
+MUON_DEVICE void wait_for(uint32_t barrier, uint32_t parity) {
+  while (!barrier_passed(barrier, parity)) {
+  }
+}
+
+/* A tile that the diagonal or an edge cuts to half its width costs half. */
+MUON_DEVICE int b_panels(const muon_tile &tile) { return tile.cols > WIDTH / 2 ? 4 : 2; }
+
+template <typename Visit> MUON_DEVICE void for_each_tile(const half_product &p, Visit visit) {
+#pragma unroll 1
+  for (int i = static_cast<int>(blockIdx.x); i < p.all_tiles; i += static_cast<int>(gridDim.x))
+    visit(i / p.shape.tiles, muon_tile_at(p.shape.form, WIDTH, i % p.shape.tiles));
+}
+
+MUON_DEVICE void produce(const half_product &p, ring r) {
+  for_each_tile(p, [&](int matrix, const muon_tile &tile) {
+    const int panels = A_PANELS + b_panels(tile);
+#pragma unroll 1
+    for (int k = tile.first_term; k < tile.first_term + tile.terms; k += MUON_PANEL, r.turn++) {
+      wait_for(r.emptied(r.turn), r.parity() ^ 1);
+      barrier_arrive_expecting(r.filled(r.turn), panels * MUON_PANEL_BYTES);
+#pragma unroll
+      for (int i = 0; i < STAGE_BYTES / MUON_PANEL_BYTES; i++) {
+        const bool of_a = i < A_PANELS;
+        const bool across = of_a ? p.shape.across_a : p.shape.across_b;
+        const int at = (of_a ? tile.row : tile.col - MUON_TILE_ROWS) + i * MUON_PANEL;
+        if (i < panels)
+          copy_box(r.panel(i), of_a ? &p.a : &p.b, across ? at : k, across ? k : at, matrix,
+                   r.filled(r.turn));
+      }
+    }
+  });
+}
+
+MUON_DEVICE void hand_back(const ring &r) {
+  if (threadIdx.x % 32 == 0) barrier_arrive(r.emptied(r.turn - 1));
+}
+
+/* A stage's products are still running when the next stage's are issued. */
+template <int Width, bool AcrossA, bool AcrossB>
+MUON_DEVICE void accumulate(float *sums, ring &r, int group, int stages) {
+  pin_all<Width / 2>(sums);
+  int stage = 0;
+  /* If the loop could be skipped, ptxas would serialize every wgmma (its message C7515). */
+#pragma unroll 1
+  do {
+    wait_for(r.filled(r.turn), r.parity());
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < PANEL_STEPS; step++)
+      wgmma<Width, AcrossA, AcrossB>(sums, muon_panel_descriptor(r.panel(group), AcrossA, step),
+                                     muon_panel_descriptor(r.panel(A_PANELS), AcrossB, step));
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (stage > 0) hand_back(r);
+    r.turn++;
+  } while (++stage < stages);
+  wgmma_wait<0>();
+  pin_all<Width / 2>(sums);
+  hand_back(r);
+}
+
+template <int Width>
+MUON_DEVICE void multiply(const tiling &shape, const muon_tile &tile, float *sums, ring &r,
+                          int group) {
+  uint32_t carries[Width / 4] = {};
+  int left = count_panels(tile.terms);
+#pragma unroll 1
+  for (;;) {
+    const int stages = shape.long_sum && left > LONG_SUM_PANELS ? LONG_SUM_PANELS : left;
+    with_orientations(shape, [&](auto a, auto b) {
+      accumulate<Width, decltype(a)::value, decltype(b)::value>(sums, r, group, stages);
+    });
+    left -= stages;
+    if (left == 0) break;
+    carry<Width / 2>(sums, carries);
+  }
+  if (!shape.long_sum) return;
+#pragma unroll
+  for (int i = 0; i < Width / 2; i++) sums[i] += carried(carries, i);
+}
+
+MUON_DEVICE void consume(const half_product &p, ring r, int group, char *patches) {
+  for_each_tile(p, [&](int matrix, const muon_tile &tile) {
+    prefetch_terms(p.shape.epilogue, matrix, tile, group);
+    float sums[WIDTH / 2] = {};
+    if (b_panels(tile) == 4)
+      multiply<WIDTH>(p.shape, tile, sums, r, group);
+    else
+      multiply<WIDTH / 2>(p.shape, tile, sums, r, group);
+    finish_tile<WIDTH / 2>(p.shape.epilogue, matrix, tile, group, sums, patches);
+  });
+}
+
+__global__ void __launch_bounds__(3 * WARPGROUP, 1)
+    half_product_kernel(const __grid_constant__ half_product p) {
+  char *shared = aligned_shared();
+  const ring r = {shared_address(shared), 0};
+  if (threadIdx.x == 0) {
+    for (uint32_t stage = 0; stage < STAGES; stage++) {
+      barrier_init(r.filled(stage), 1);
+      barrier_init(r.emptied(stage), 2 * WARPGROUP / 32);
+    }
+    fence_async_proxy();
+  }
+  __syncthreads();
+  /* The block starts with 3 x 168 registers for each thread of a warpgroup. */
+  const int group = warpgroup_index();
+  if (group == 0) {
+    shrink_registers<40>();
+    if (threadIdx.x == 0) produce(p, r);
+  } else {
+    grow_registers<232>();
+    consume(p, r, group - 1, shared + PATCHES_AT);
+  }
+}
+
+muon_status map_stack(const muon_work *work, const muon_stack &stack, CUtensorMap *map) {
+  const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      muon_cuda_of(work->device)->encode_tensor_map);
+  const auto size = [](int64_t value) { return static_cast<cuuint64_t>(value); };
+  const int64_t lines = stack.transposed ? stack.cols : stack.rows;
+  const cuuint64_t extents[3] = {size(stack.transposed ? stack.rows : stack.cols), size(lines),
+                                 size(work->count)};
+  const cuuint64_t stride_bytes[2] = {
+      size(2 * stack.ld), size(2 * (work->count > 1 ? stack.stride : lines * stack.ld))};
+  const cuuint32_t box[3] = {MUON_PANEL, MUON_PANEL, 1};
+  const cuuint32_t steps[3] = {1, 1, 1};
+  const CUresult result =
+      encode(map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 3, stack.data, extents, stride_bytes, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  MUON_CHECK(result == CUDA_SUCCESS, MUON_ERROR_DEVICE,
+             "cuTensorMapEncodeTiled gave error %d for %ld matrices of %ld x %ld", result,
+             work->count, stack.rows, stack.cols);
+  return MUON_OK;
+}
+
+} // namespace
+
+muon_status muon_hopper_half_product(const muon_work *work, const muon_product *product) {
+  half_product p = {};
+  MUON_TRY(map_stack(work, product->a, &p.a));
+  MUON_TRY(map_stack(work, product->b, &p.b));
+  p.shape = tiling_of(product, product->alpha, WIDTH);
+  /* No GPU has the memory for 2^31 tiles. */
+  p.all_tiles = static_cast<int32_t>(work->count * p.shape.tiles);
+  const int64_t blocks = muon_min(p.all_tiles, muon_cuda_of(work->device)->multiprocessors);
+  return launch(work->device, half_product_kernel, blocks, p, 3 * WARPGROUP, SHARED_BYTES);
+}

@@ -1,0 +1,164 @@
+/* blend and measure: passes over lists of strided rectangles, many to a launch. */
+#include "device/cuda/kernel.cuh"
+
+#include <utility>
+
+namespace {
+
+constexpr int REGIONS = 96;
+
+struct region_list {
+  muon_region regions[REGIONS];
+  int32_t first_block[REGIONS + 1];
+  int32_t count;
+  muon_tally *partials; /* one for each block */
+  muon_tally *tallies;
+};
+
+static_assert(sizeof(muon_tally) * REGIONS * MUON_CUDA_PARTS <= MUON_CUDA_WORKSPACE_BYTES);
+
+/* Calls visit(region, row, col, count) on this thread's octets. */
+template <typename Visit> MUON_DEVICE void walk(const region_list &list, Visit visit) {
+  const int block = static_cast<int>(blockIdx.x);
+  int low = 0;
+  for (int high = list.count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    if (list.first_block[middle] <= block)
+      low = middle;
+    else
+      high = middle;
+  }
+  const muon_region &region = list.regions[low];
+  for_each_octet(region.rows, region.cols, block - list.first_block[low],
+                 list.first_block[low + 1] - list.first_block[low],
+                 [&](int64_t row, int64_t col, int count) { visit(region, row, col, count); });
+}
+
+MUON_DEVICE int64_t index_of(const muon_region &region, int64_t row, int64_t col) {
+  return region.index + row * region.index_row_stride + col * region.index_col_stride;
+}
+
+MUON_DEVICE void store_stochastic(const muon_region &region, int64_t index, const span &to,
+                                  const octet &values) {
+  uint16_t halves[8];
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    const uint32_t random = muon_random(region.key, index + i * region.index_col_stride);
+    halves[i] = to.type == MUON_BF16 ? muon_to_bf16_stochastic(values.at[i], random)
+                                     : muon_to_f16_stochastic(values.at[i], random);
+  }
+  if (is_vector(to)) {
+    *reinterpret_cast<uint4 *>(to.data) = pack_halves([&](int i) { return halves[i]; });
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 8; i++)
+    if (i < to.count) reinterpret_cast<uint16_t *>(to.data)[i * to.step] = halves[i];
+}
+
+__global__ void __launch_bounds__(THREADS) blend_kernel(const __grid_constant__ region_list list) {
+  walk(list, [](const muon_region &region, int64_t row, int64_t col, int count) {
+    const span to = span_of(region.to, row, col, count);
+    const octet old = region.to_scale != 0 ? load(to) : octet{};
+    octet values = region.from.data ? load(span_of(region.from, row, col, count)) : octet{};
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+      values.at[i] = region.to_scale != 0
+                         ? muon_blend(region.to_scale, old.at[i], region.from_scale, values.at[i])
+                         : region.from_scale * values.at[i];
+    if (region.keyed && to.type != MUON_F32)
+      store_stochastic(region, index_of(region, row, col), to, values);
+    else
+      store(to, values);
+  });
+}
+
+MUON_DEVICE muon_tally block_tally(const muon_tally &own) {
+  return {block_sum(own.squares), block_sum<unsigned long long>(own.checksum)};
+}
+
+__global__ void __launch_bounds__(THREADS)
+    measure_kernel(const __grid_constant__ region_list list) {
+  muon_tally own = {};
+  walk(list, [&](const muon_region &region, int64_t row, int64_t col, int count) {
+    const octet values = region.from.data ? load(span_of(region.from, row, col, count)) : octet{};
+    own.squares += sum_of_squares(values);
+    if (!region.keyed) return;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+      if (i < count) own.checksum += muon_checksum(values.at[i], index_of(region, row, col + i));
+  });
+  const muon_tally total = block_tally(own);
+  if (threadIdx.x == 0) list.partials[blockIdx.x] = total;
+}
+
+/* One block for each region. Of those that share a tally, the first adds for all. */
+__global__ void __launch_bounds__(THREADS) tally_kernel(const __grid_constant__ region_list list) {
+  const int64_t tally = list.regions[blockIdx.x].tally;
+  muon_tally own = {};
+  for (int i = 0; i < list.count; i++) {
+    if (list.regions[i].tally != tally) continue;
+    if (i < static_cast<int>(blockIdx.x)) return;
+    for (int block = list.first_block[i] + static_cast<int>(threadIdx.x);
+         block < list.first_block[i + 1]; block += THREADS) {
+      own.squares += list.partials[block].squares;
+      own.checksum += list.partials[block].checksum;
+    }
+  }
+  const muon_tally total = block_tally(own);
+  if (threadIdx.x != 0) return;
+  list.tallies[tally].squares += total.squares;
+  list.tallies[tally].checksum += total.checksum;
+}
+
+/* Turns a region so that its rows run along the memory of `to`, and joins rows that abut. */
+muon_region straightened(muon_region r) {
+  if (!r.from.data) r.from = {nullptr, MUON_F32, r.to.row_stride, r.to.col_stride};
+  if (r.cols == 1 || (r.rows > 1 && r.to.row_stride == 1 && r.to.col_stride != 1)) {
+    std::swap(r.rows, r.cols);
+    std::swap(r.from.row_stride, r.from.col_stride);
+    std::swap(r.to.row_stride, r.to.col_stride);
+    std::swap(r.index_row_stride, r.index_col_stride);
+  }
+  if (r.from.row_stride == r.cols * r.from.col_stride &&
+      r.to.row_stride == r.cols * r.to.col_stride &&
+      (!r.keyed || r.index_row_stride == r.cols * r.index_col_stride)) {
+    r.cols *= r.rows;
+    r.rows = 1;
+  }
+  return r;
+}
+
+/* Measures if there are `tallies`, and blends if not. */
+muon_status run(muon_device *device, const muon_region *regions, int64_t count,
+                muon_tally *tallies) {
+  region_list list = {};
+  list.partials = static_cast<muon_tally *>(muon_cuda_of(device)->workspace);
+  list.tallies = tallies;
+  for (int64_t next = 0; next < count;) {
+    for (list.count = 0; list.count < REGIONS && next < count; next++) {
+      muon_region region = regions[next];
+      if (region.rows == 0 || region.cols == 0) continue;
+      if (tallies) region.to = region.from;
+      list.regions[list.count] = region = straightened(region);
+      list.first_block[list.count + 1] =
+          list.first_block[list.count] + count_parts(region.rows, region.cols);
+      list.count++;
+    }
+    const int64_t blocks = list.first_block[list.count];
+    MUON_TRY(launch(device, tallies ? measure_kernel : blend_kernel, blocks, list));
+    if (tallies) MUON_TRY(launch(device, tally_kernel, list.count, list));
+  }
+  return MUON_OK;
+}
+
+} // namespace
+
+muon_status muon_cuda_blend(muon_device *device, const muon_region *regions, int64_t count) {
+  return run(device, regions, count, nullptr);
+}
+
+muon_status muon_cuda_measure(muon_device *device, const muon_region *regions, int64_t count,
+                              muon_tally *tallies) {
+  return run(device, regions, count, tallies);
+}
