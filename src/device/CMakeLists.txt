@@ -1,2 +1,14 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+find_package(OpenMP REQUIRED COMPONENTS C)
+# oneDNN's own CMake package asks for OpenCL's headers, which nothing here needs.
+find_path(DNNL_INCLUDE_DIR dnnl.h REQUIRED)
+find_library(DNNL_LIBRARY dnnl REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.c cpu/*.c)
 target_sources(muon_core PRIVATE ${sources})
+target_include_directories(muon_core SYSTEM PUBLIC ${DNNL_INCLUDE_DIR})
+target_compile_options(muon_core PRIVATE ${OpenMP_C_FLAGS})
+target_link_libraries(muon_core PUBLIC ${DNNL_LIBRARY} ${OpenMP_C_LIBRARIES})
+
+# Neither changes a result; without them, loops that select or take roots stay scalar.
+set_source_files_properties(${sources} TARGET_DIRECTORY muon_core
+                            PROPERTIES COMPILE_OPTIONS "-fno-trapping-math;-fno-math-errno")

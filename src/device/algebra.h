@@ -135,8 +135,8 @@ struct muon_algebra {
 
   /* The rest take fp32 stacks. */
 
-  /* Writes the lower triangular t with t a t^T = I, zeros included, in true fp32. Only the lower
-   * triangle of `a` is read, and `a` may be destroyed. */
+  /* Writes the lower triangular t with t a t^T = I, zeros included, in true fp32. `a` is exactly
+   * symmetric, and may be destroyed. */
   muon_status (*inverse_cholesky)(const muon_work *work, const muon_stack *a, const muon_stack *t);
 
   /* Adds `ratio` times the largest diagonal element to the diagonal. */
@@ -152,6 +152,9 @@ struct muon_algebra {
    * overwrites gv[:, j] with v[:, j] muon_spectral_gain(s[j]). */
   muon_status (*weigh)(const muon_work *work, const muon_stack *v, const muon_stack *gv,
                        const muon_stack *values, muon_gain gain);
+
+  /* Whether halves multiply faster than fp32 on this processor. NULL: they do. */
+  bool (*fast_half)(void);
 
   /* NULL except on the CPU. Runs the tasks, each of about `flops`, and returns when all are done.
    * Tasks that run together have different slots, below `slots`. A worker's operations finish

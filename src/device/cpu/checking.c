@@ -1,0 +1,122 @@
+/* What makes the checking device behave like a GPU: operands in fp16 or in split halves, an
+ * accumulator that truncates, no skipping of triangular zeros, and NaN in all that is undefined. */
+#include "device/cpu/cpu.h"
+
+#define TILE_FLOATS ((int64_t)MUON_TILE * MUON_TILE)
+#define CHUNK 256
+#define INSTRUCTION_TERMS 16 /* that a tensor core sums before it truncates */
+#define LONG_SUM_TERMS 1024
+
+/* What is left of an fp32 value in a high and a low half. Past the bound it may overflow. */
+MUON_VECTORIZED static void split(float *values, int64_t count, float bound) {
+  const float scale = ldexpf(1, 14 - ilogbf(bound));
+  for (int64_t i = 0; i < count; i++) {
+    const float high = muon_from_f16(muon_to_f16(values[i] * scale));
+    values[i] = (high + muon_from_f16(muon_to_f16(values[i] * scale - high))) / scale;
+  }
+}
+
+/* A block of an operand as fp32, in the operand's own orientation. */
+static muon_view widened(const muon_stack *stack, int64_t matrix, muon_rectangle area, float bound,
+                         float *buffer) {
+  muon_stack stored = *stack;
+  stored.transposed = false;
+  const muon_view from = muon_stack_view(&stored, matrix);
+  if (stack->transposed) area = (muon_rectangle){area.col, area.row, area.cols, area.rows};
+  for (int64_t row = 0; row < area.rows; row++) {
+    float *to = buffer + row * MUON_TILE;
+    const float *values = muon_run_load(&from, area.row + row, area.col, area.cols, to);
+    if (values != to) memcpy(to, values, (size_t)area.cols * sizeof(float));
+    if (stack->type == MUON_F32 && bound > 0) split(to, area.cols, bound);
+  }
+  return stack->transposed ? (muon_view){buffer, MUON_F32, 1, MUON_TILE}
+                           : (muon_view){buffer, MUON_F32, MUON_TILE, 1};
+}
+
+MUON_VECTORIZED static void add_truncating(float *sums, const float *terms, int64_t count) {
+  for (int64_t i = 0; i < count; i++) {
+    double sum = (double)sums[i] + terms[i];
+    uint64_t bits;
+    memcpy(&bits, &sum, sizeof bits);
+    bits &= ~UINT64_C(0x1FFFFFFF);
+    memcpy(&sum, &bits, sizeof bits);
+    sums[i] = (float)sum;
+  }
+}
+
+/* sums += a b, one instruction's terms at a time. */
+static muon_status accumulate_truncating(int64_t rows, int64_t cols, int64_t terms, muon_view a,
+                                         muon_view b, float *sums, float *step) {
+  for (int64_t at = 0; at < terms; at += INSTRUCTION_TERMS) {
+    MUON_TRY(
+        muon_gemm(rows, cols, muon_min(INSTRUCTION_TERMS, terms - at), 1, &a, &b, 0, step, cols));
+    add_truncating(sums, step, rows * cols);
+    a.data = muon_view_at(&a, 0, INSTRUCTION_TERMS);
+    b.data = muon_view_at(&b, INSTRUCTION_TERMS, 0);
+  }
+  return MUON_OK;
+}
+
+/* Only an fp32 result of halves can show the truncation. */
+muon_status muon_emulate_product(muon_cpu *worker, const muon_product *product, int64_t matrix,
+                                 muon_rectangle area, float *c, int64_t ldc) {
+  const muon_product *p = product;
+  const bool truncates = p->a.type == MUON_F16 && p->d.type == MUON_F32 && !p->deliver;
+  float *sums = worker->tiles + 3 * TILE_FLOATS;
+  const size_t sum_bytes = (size_t)(area.rows * area.cols) * sizeof(float);
+  if (truncates) memset(sums, 0, sum_bytes);
+  for (int64_t at = 0; at < p->a.cols; at += CHUNK) {
+    const int64_t terms = muon_min(CHUNK, p->a.cols - at);
+    const muon_view a = widened(&p->a, matrix, (muon_rectangle){area.row, at, area.rows, terms},
+                                p->a_bound, worker->tiles + TILE_FLOATS);
+    const muon_view b = widened(&p->b, matrix, (muon_rectangle){at, area.col, terms, area.cols},
+                                p->b_bound, worker->tiles + 2 * TILE_FLOATS);
+    if (!truncates) {
+      MUON_TRY(muon_gemm(area.rows, area.cols, terms, p->alpha, &a, &b, 1, c, ldc));
+      continue;
+    }
+    MUON_TRY(accumulate_truncating(area.rows, area.cols, terms, a, b, sums, worker->tiles));
+    if (at + terms < p->a.cols && !(p->long_sum && (at + terms) % LONG_SUM_TERMS == 0)) continue;
+    for (int64_t row = 0; row < area.rows; row++) {
+      for (int64_t col = 0; col < area.cols; col++) {
+        c[row * ldc + col] += p->alpha * sums[row * area.cols + col];
+      }
+    }
+    memset(sums, 0, sum_bytes);
+  }
+  return MUON_OK;
+}
+
+static bool aligned(const muon_stack *stack) {
+  const int64_t bytes = muon_dtype_bytes(stack->type);
+  return stack->type != MUON_BF16 && (uintptr_t)stack->data % 16 == 0 &&
+         stack->ld * bytes % 16 == 0 && stack->stride * bytes % 16 == 0;
+}
+
+muon_status muon_check_product(const muon_product *product) {
+  const muon_product *p = product;
+  bool valid = aligned(&p->a) && aligned(&p->b) && aligned(&p->d) && !p->d.transposed &&
+               p->a.type == p->b.type && p->a.rows == p->d.rows && p->a.cols == p->b.rows &&
+               p->b.cols == p->d.cols && p->d.data != p->a.data && p->d.data != p->b.data;
+  for (int i = 0; i < MUON_MAX_TERMS; i++) {
+    const muon_stack *term = &p->sum.terms[i].stack;
+    valid &= p->sum.terms[i].scale == 0 || (aligned(term) && !term->transposed &&
+                                            term->rows == p->d.rows && term->cols == p->d.cols);
+  }
+  MUON_CHECK(valid, MUON_ERROR_DEVICE, "a %ld x %ld x %ld product breaks the rules of algebra.h",
+             p->d.rows, p->d.cols, p->a.cols);
+  return MUON_OK;
+}
+
+void muon_poison_product(const muon_work *work, const muon_product *product) {
+  const muon_stack *d = &product->d;
+  if (!product->deliver && product->d_fill != MUON_FILL_LOWER) return;
+  for (int64_t matrix = 0; matrix < work->count; matrix++) {
+    const muon_view view = muon_stack_view(d, matrix);
+    for (int64_t row = 0; row < d->rows; row++) {
+      const int64_t col = product->deliver ? 0 : row + 1;
+      memset(muon_view_at(&view, row, col), 0xFF,
+             (size_t)((d->cols - col) * muon_dtype_bytes(d->type)));
+    }
+  }
+}

@@ -1,0 +1,151 @@
+/* The CPU device, and the checking device, which is the same code with a GPU's rounding. */
+#ifndef MUON_CPU_H
+#define MUON_CPU_H
+
+#include "device/algebra.h"
+#include "device/element.h"
+
+#define MUON_MAX_THREADS 4096
+
+/* Compiles a static function for each vector width; the loader picks the processor's. */
+#if !defined(__x86_64__)
+#define MUON_VECTORIZED
+#elif __GNUC__ >= 12
+#define MUON_VECTORIZED                                                                            \
+  __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#else
+#define MUON_VECTORIZED __attribute__((target_clones("avx2", "default")))
+#endif
+
+/* Elementwise passes work on runs of a row that stay in the L1 cache. */
+#define MUON_RUN 512
+
+/* Products are cut into tiles of at most this side. */
+#define MUON_TILE 384
+
+typedef struct muon_cpu {
+  muon_device base;
+  muon_allocator allocator;
+  struct muon_cpu *workers; /* one per thread; NULL in a worker */
+  float *tiles;             /* a worker's own: one for a result, and three more for emulation */
+} muon_cpu;
+
+muon_status muon_cpu_open(muon_device_kind kind, const muon_resources *resources,
+                          muon_device **device);
+
+/* ---- threads.c ---- */
+
+typedef struct muon_loop {
+  int64_t count;
+  double flops;    /* of the whole loop, or its equal in time; a short loop wakes no thread */
+  int32_t threads; /* at most; 0: all */
+  bool subnormals; /* are kept. Some processors take a hundred times as long over them. */
+  muon_status (*body)(muon_cpu *worker, int64_t index, void *context);
+  void *context;
+} muon_loop;
+
+/* Moving an element through memory takes about as long as this many FLOPs of a product. */
+#define MUON_FLOPS_PER_ELEMENT 64.0
+
+/* Runs the bodies in any order, whatever floating-point modes the caller has set. */
+muon_status muon_cpu_for(muon_device *device, const muon_loop *loop);
+
+muon_status muon_cpu_spread(muon_device *device, int64_t count, int32_t slots, double flops,
+                            muon_task task, void *context);
+
+/* ---- runs.c: `count` elements of a row, at most MUON_RUN, from (row, col) on ---- */
+
+static inline void *muon_view_at(const muon_view *view, int64_t row, int64_t col) {
+  const int64_t at = row * view->row_stride + col * view->col_stride;
+  return (char *)view->data + at * muon_dtype_bytes(view->type);
+}
+
+static inline muon_view muon_stack_view(const muon_stack *stack, int64_t matrix) {
+  return (muon_view){.data = (char *)stack->data +
+                             matrix * stack->stride * muon_dtype_bytes(stack->type),
+                     .type = stack->type,
+                     .row_stride = stack->transposed ? 1 : stack->ld,
+                     .col_stride = stack->transposed ? stack->ld : 1};
+}
+
+/* Returns the view's own memory if it is dense fp32, and otherwise `buffer`, filled. */
+const float *muon_run_load(const muon_view *view, int64_t row, int64_t col, int64_t count,
+                           float *buffer);
+/* Where to compute a run that will be stored: in place if the view is dense fp32. */
+static inline float *muon_run_target(const muon_view *view, int64_t row, int64_t col,
+                                     float *buffer) {
+  return view->type == MUON_F32 && view->col_stride == 1 ? muon_view_at(view, row, col) : buffer;
+}
+void muon_run_store(const muon_view *view, int64_t row, int64_t col, int64_t count,
+                    const float *values);
+
+/* A sum of squares whose order of additions is the same at every vector width. */
+#define MUON_LANES 32
+typedef struct muon_squares {
+  double lanes[MUON_LANES];
+} muon_squares;
+
+void muon_squares_add(muon_squares *squares, const float *values, int64_t count);
+double muon_squares_total(const muon_squares *squares);
+
+/* ---- sums.c ---- */
+
+typedef struct muon_rectangle {
+  int64_t row;
+  int64_t col;
+  int64_t rows;
+  int64_t cols;
+} muon_rectangle;
+
+bool muon_sum_empty(const muon_sum *sum);
+/* Writes that rectangle of one matrix's sum to `to`, which is its corner. */
+void muon_sum_write(const muon_sum *sum, int64_t matrix, muon_rectangle area, float *to,
+                    int64_t ld);
+/* Copies the part of the rectangle that lies below the diagonal to its mirror image. */
+void muon_mirror(const muon_view *view, muon_rectangle area);
+
+/* ---- checking.c ---- */
+
+/* Adds that rectangle of alpha a b to c, rounding as a GPU does.
+ * It also serves processors that have no 16-bit products. */
+muon_status muon_emulate_product(muon_cpu *worker, const muon_product *product, int64_t matrix,
+                                 muon_rectangle area, float *c, int64_t ldc);
+/* Refuses what a GPU could not take. */
+muon_status muon_check_product(const muon_product *product);
+/* Fills with NaN what the contract leaves undefined. */
+void muon_poison_product(const muon_work *work, const muon_product *product);
+
+/* ---- The operations ---- */
+
+muon_status muon_cpu_blend(muon_device *device, const muon_region *regions, int64_t count);
+muon_status muon_cpu_measure(muon_device *device, const muon_region *regions, int64_t count,
+                             muon_tally *tallies);
+
+#define MUON_CPU_LEAF 64
+
+bool muon_cpu_fast_half(void);
+/* c = alpha a b + beta c, for an m x k view and a k x n view that each have one stride of 1. */
+muon_status muon_gemm(int64_t m, int64_t n, int64_t k, float alpha, const muon_view *a,
+                      const muon_view *b, float beta, float *c, int64_t ldc);
+
+muon_status muon_cpu_prepare(const muon_work *work, const muon_stack *x, float norm, bool advance);
+muon_status muon_cpu_product(const muon_work *work, const muon_product *product);
+muon_status muon_cpu_combine(const muon_work *work, const muon_stack *d, const muon_sum *sum,
+                             float noise);
+muon_status muon_cpu_inverse_cholesky(const muon_work *work, const muon_stack *a,
+                                      const muon_stack *t);
+muon_status muon_cpu_shift(const muon_work *work, const muon_stack *a, float ratio);
+muon_status muon_cpu_householder(const muon_work *work, const muon_stack *a);
+muon_status muon_cpu_reseed(const muon_work *work, const muon_stack *v);
+muon_status muon_cpu_weigh(const muon_work *work, const muon_stack *v, const muon_stack *gv,
+                           const muon_stack *values, muon_gain gain);
+
+static inline void muon_cpu_flag(const muon_work *work, int64_t matrix, int32_t flag) {
+  __atomic_fetch_or(&work->flags[matrix], flag, __ATOMIC_RELAXED);
+}
+
+static inline float *muon_stack_floats(const muon_stack *stack, int64_t matrix) {
+  return (float *)stack->data + matrix * stack->stride;
+}
+
+#endif

@@ -1,0 +1,113 @@
+/* Momentum and normalization, in two passes: the first advances the momentum and measures x, and
+ * the second forms x again, mostly from cache, and stores it scaled. */
+#include "device/cpu/cpu.h"
+
+#define MAX_BANDS 256
+#define BAND_ELEMENTS 32768
+
+typedef struct pass {
+  const muon_job *job;
+  muon_view x;
+  int64_t rows;
+  int64_t cols;
+  int64_t band_rows;
+  bool advance;
+  bool storing;
+  muon_factor factor;
+  double squares[MAX_BANDS];
+  bool active[MAX_BANDS]; /* some g is not zero */
+} pass;
+
+/* Returns whether any g is not zero. */
+MUON_VECTORIZED static bool form(const muon_job *job, const float *restrict gradient,
+                                 float *restrict momentum, bool advance, int64_t count,
+                                 float *restrict x) {
+  const float scale = job->gradient_scale;
+  const float beta = job->beta;
+  const float rest = job->one_minus_beta;
+  const bool nesterov = job->nesterov;
+  uint32_t any = 0;
+  for (int64_t i = 0; i < count; i++) {
+    const float g = scale * gradient[i];
+    any |= muon_bits(g);
+    if (!momentum) {
+      x[i] = g;
+      continue;
+    }
+    if (advance) momentum[i] = muon_momentum(momentum[i], g, beta, rest);
+    x[i] = muon_direction(momentum[i], g, beta, rest, nesterov);
+  }
+  return any << 1;
+}
+
+/* `out` may be `x`. */
+MUON_VECTORIZED static void scale(const float *x, muon_factor factor, int64_t count, float *out) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; i++) out[i] = muon_scaled(x[i], factor);
+}
+
+static muon_status run_band(muon_cpu *worker, int64_t band, void *context) {
+  (void)worker;
+  static const float zeros[MUON_RUN];
+  _Alignas(64) float buffer[MUON_RUN];
+  _Alignas(64) float x[MUON_RUN];
+  pass *p = context;
+  const muon_job *job = p->job;
+  muon_squares squares = {0};
+  bool active = false;
+  const int64_t end = muon_min(p->rows, (band + 1) * p->band_rows);
+  for (int64_t row = band * p->band_rows; row < end; row++) {
+    for (int64_t col = 0; col < p->cols; col += MUON_RUN) {
+      const int64_t count = muon_min(MUON_RUN, p->cols - col);
+      const float *gradient =
+          job->gradient.data ? muon_run_load(&job->gradient, row, col, count, buffer) : zeros;
+      float *momentum = job->momentum ? job->momentum + row * p->cols + col : NULL;
+      active |= form(job, gradient, momentum, p->advance, count, x);
+      if (p->storing) {
+        float *out = muon_run_target(&p->x, row, col, x);
+        scale(x, p->factor, count, out);
+        muon_run_store(&p->x, row, col, count, out);
+      } else {
+        muon_squares_add(&squares, x, count);
+      }
+    }
+  }
+  p->squares[band] = muon_squares_total(&squares);
+  p->active[band] = active;
+  return MUON_OK;
+}
+
+static muon_status prepare_one(const muon_work *work, int64_t matrix, const muon_stack *x,
+                               float norm, bool advance) {
+  pass p = {.job = &work->jobs[matrix],
+            .x = muon_stack_view(x, matrix),
+            .rows = x->rows,
+            .cols = x->cols,
+            .band_rows = muon_max(BAND_ELEMENTS / x->cols, muon_ceil_div(x->rows, MAX_BANDS)),
+            .advance = advance};
+  /* An idle expert's momentum would otherwise decay to a subnormal and stay there. */
+  const muon_loop loop = {.count = muon_ceil_div(p.rows, p.band_rows),
+                          .flops = MUON_FLOPS_PER_ELEMENT * (double)(p.rows * p.cols),
+                          .subnormals = !p.job->momentum,
+                          .body = run_band,
+                          .context = &p};
+  MUON_TRY(muon_cpu_for(work->device, &loop));
+
+  double squares = 0;
+  bool active = false;
+  for (int64_t band = 0; band < loop.count; band++) {
+    squares += p.squares[band];
+    active |= p.active[band];
+  }
+  if (squares == 0) muon_cpu_flag(work, matrix, MUON_FLAG_ZERO);
+  if (!isfinite(squares)) muon_cpu_flag(work, matrix, MUON_FLAG_BAD_INPUT);
+  p.factor = muon_normalizer(squares, !active, p.job->eps, norm);
+  p.advance = false;
+  p.storing = true;
+  return muon_cpu_for(work->device, &loop);
+}
+
+muon_status muon_cpu_prepare(const muon_work *work, const muon_stack *x, float norm, bool advance) {
+  for (int64_t i = 0; i < work->count; i++) MUON_TRY(prepare_one(work, i, x, norm, advance));
+  return MUON_OK;
+}

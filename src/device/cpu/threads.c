@@ -1,0 +1,112 @@
+/* Loops over OpenMP's threads, which a host framework shares with us. */
+#include "device/cpu/cpu.h"
+
+#include <omp.h>
+
+/* Waking a thread takes about as long as this many FLOPs. */
+#define FLOPS_PER_THREAD 4e6
+
+/* The plain modes round to nearest and mask every exception. */
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+enum { PLAIN_MODES = 0x1F80, FLUSH_SUBNORMALS = 0x8040 };
+static uint64_t get_modes(void) { return _mm_getcsr(); }
+static void set_modes(uint64_t modes) { _mm_setcsr((unsigned)modes); }
+#elif defined(__aarch64__)
+enum { PLAIN_MODES = 0, FLUSH_SUBNORMALS = 1 << 24 };
+static uint64_t get_modes(void) {
+  uint64_t modes;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(modes));
+  return modes;
+}
+static void set_modes(uint64_t modes) { __asm__ volatile("msr fpcr, %0" : : "r"(modes)); }
+#else
+#error "The CPU device is written for x86-64 and AArch64"
+#endif
+
+typedef struct team {
+  const muon_loop *loop;
+  int64_t next;
+  muon_status status;
+  char *error; /* the calling thread's message */
+} team;
+
+static void run_share(team *shared, muon_cpu *worker) {
+  const muon_loop *loop = shared->loop;
+  const uint64_t modes = get_modes();
+  set_modes(PLAIN_MODES | (loop->subnormals ? 0 : FLUSH_SUBNORMALS));
+  for (;;) {
+    const int64_t index = __atomic_fetch_add(&shared->next, 1, __ATOMIC_RELAXED);
+    if (index >= loop->count) break;
+    const muon_status status = loop->body(worker, index, loop->context);
+    if (status == MUON_OK) continue;
+#pragma omp critical(muon_failure)
+    {
+      shared->status = status;
+      memmove(shared->error, muon_error_buffer(), MUON_ERROR_BYTES);
+    }
+    break;
+  }
+  set_modes(modes);
+}
+
+/* oneDNN must not start threads, since its bits depend on how it cuts a product. The setting
+ * belongs to this thread alone. */
+static void run_share_alone(team *shared, muon_cpu *worker) {
+  const int threads = omp_get_max_threads();
+  if (threads != 1) omp_set_num_threads(1);
+  run_share(shared, worker);
+  if (threads != 1) omp_set_num_threads(threads);
+}
+
+muon_status muon_cpu_for(muon_device *device, const muon_loop *loop) {
+  muon_cpu *cpu = (muon_cpu *)device;
+  team shared = {.loop = loop, .error = muon_error_buffer()};
+  const int64_t allowed =
+      muon_min(loop->threads ? loop->threads : device->threads, device->threads);
+  const int64_t useful = muon_min(loop->count, (int64_t)fmin(loop->flops / FLOPS_PER_THREAD, 1e6));
+  const int threads = (int)muon_min(allowed, useful);
+  if (!cpu->workers) {
+    run_share(&shared, cpu);
+  } else if (threads <= 1) {
+    run_share_alone(&shared, cpu->workers);
+  } else {
+    /* libgomp ends the threads that a smaller team leaves out, so the team is always whole. */
+#pragma omp parallel num_threads(device->threads)
+    if (omp_get_thread_num() < threads)
+      run_share_alone(&shared, cpu->workers + omp_get_thread_num());
+  }
+  return shared.status;
+}
+
+typedef struct spread_args {
+  muon_cpu *cpu;
+  muon_task task;
+  void *context;
+} spread_args;
+
+static muon_status run_task(muon_cpu *worker, int64_t index, void *context) {
+  const spread_args *args = context;
+  return args->task(&worker->base, (int32_t)(worker - args->cpu->workers), index, args->context);
+}
+
+/* A thread is most efficient on a whole matrix. Large matrices that would leave a third of the
+ * threads idle take turns instead, each with every thread on its tiles. */
+muon_status muon_cpu_spread(muon_device *device, int64_t count, int32_t slots, double flops,
+                            muon_task task, void *context) {
+  const int64_t threads = device->threads;
+  const int64_t rest = slots < threads && slots < count ? count : count % threads;
+  const int64_t busy = muon_min(rest, slots);
+  const bool take_turns = 3 * busy <= 2 * threads && flops > 40 * FLOPS_PER_THREAD * (double)busy;
+  const int64_t whole = take_turns ? count - rest : count;
+
+  spread_args args = {(muon_cpu *)device, task, context};
+  const muon_loop loop = {.count = whole,
+                          .flops = flops * (double)whole,
+                          .threads = slots,
+                          .body = run_task,
+                          .context = &args};
+  MUON_TRY(muon_cpu_for(device, &loop));
+  for (int64_t i = whole; i < count; i++) MUON_TRY(task(device, 0, i, context));
+  return MUON_OK;
+}

@@ -1,0 +1,155 @@
+/* A GPU runs a batch as stacks, and repairs flagged matrices when the batch is finished. The CPU
+ * gives each thread one matrix at a time, from momentum to repair, so that it stays in cache. */
+#include "method/frame.h"
+
+enum { REDONE = 1, DROPPED = 2 };
+
+static muon_dtype fastest_type(const muon_device *device, const muon_recipe *recipe) {
+  const muon_algebra *algebra = device->table->algebra;
+  return !algebra->fast_half || algebra->fast_half() ? muon_recipe_type(recipe) : MUON_F32;
+}
+
+static muon_footprint measure(const muon_device *device, const muon_recipe *recipe, muon_dtype type,
+                              int64_t count) {
+  muon_frame frame;
+  return muon_frame_place((muon_device *)device, recipe, type, count, NULL, NULL, &frame);
+}
+
+/* One thread's scratch on the CPU, where a matrix may turn out to need fp32. */
+static int64_t slot_bytes(const muon_device *device, const muon_recipe *recipe) {
+  return muon_max(measure(device, recipe, MUON_F32, 1).scratch_bytes,
+                  measure(device, recipe, muon_recipe_type(recipe), 1).scratch_bytes);
+}
+
+muon_footprint muon_recipe_footprint(const muon_device *device, const muon_recipe *recipe,
+                                     int64_t count) {
+  if (!device->table->algebra->spread)
+    return measure(device, recipe, muon_recipe_type(recipe), count);
+  return (muon_footprint){0, muon_min(count, device->threads) * slot_bytes(device, recipe)};
+}
+
+static muon_status prepare(const muon_frame *frame, bool advance) {
+  muon_device *device = frame->work.device;
+  const muon_stack stored = frame->x.transposed ? muon_transposed(frame->x) : frame->x;
+  MUON_TRY(
+      device->table->zero(device, frame->work.flags, frame->work.count * (int64_t)sizeof(int32_t)));
+  return muon_frame_algebra(frame)->prepare(&frame->work, &stored, MUON_X_NORM, advance);
+}
+
+static muon_status run(const muon_frame *frame, bool *rejected) {
+  switch (frame->recipe->method) {
+  case MUON_METHOD_GRAM_RATIONAL:
+    return muon_rational_run(frame, rejected);
+  case MUON_METHOD_STREAMING_POWER:
+    return muon_streaming_run(frame);
+  default:
+    return muon_ns_run(frame);
+  }
+}
+
+static muon_status zero_update(const muon_frame *frame) {
+  const muon_region region = {
+      .rows = frame->recipe->rows, .cols = frame->recipe->cols, .to = frame->work.jobs->update};
+  return frame->work.device->table->blend(frame->work.device, &region, 1);
+}
+
+/* Gives one matrix a finite update. Its flags on the device have been cleared. */
+static muon_status repair(const muon_frame *frame, int32_t flags, int32_t *outcome) {
+  const bool empty = flags & (MUON_FLAG_ZERO | MUON_FLAG_BAD_INPUT);
+  const muon_method method = frame->recipe->method;
+  bool redone = false;
+  if (method == MUON_METHOD_STREAMING_POWER) {
+    MUON_TRY(muon_streaming_repair(frame, flags, &redone));
+  } else if (method == MUON_METHOD_GRAM_RATIONAL && !empty) {
+    MUON_TRY(muon_ns_run(frame));
+    redone = true;
+  }
+  if (!empty && (redone || method == MUON_METHOD_STREAMING_POWER)) {
+    MUON_TRY(muon_frame_take_flags(frame, &flags));
+  }
+  const bool dropped = flags & (MUON_FLAG_BAD_INPUT | MUON_FLAG_BAD_UPDATE);
+  *outcome = (redone ? REDONE : 0) | (dropped ? DROPPED : 0);
+  return dropped || (empty && method == MUON_METHOD_STREAMING_POWER) ? zero_update(frame) : MUON_OK;
+}
+
+/* The flags that call for a repair. */
+static int32_t troubles(const muon_recipe *recipe, const muon_job *job, int32_t flags) {
+  if (recipe->method != MUON_METHOD_STREAMING_POWER) return flags & ~MUON_FLAG_ZERO;
+  return flags == MUON_FLAG_NO_BASIS && !job->state ? 0 : flags;
+}
+
+static muon_status run_alone(muon_device *worker, int32_t slot, int64_t index, void *context) {
+  const muon_batch *batch = context;
+  const muon_recipe *recipe = batch->recipe;
+  char *scratch = (char *)batch->scratch + slot * slot_bytes(worker, recipe);
+  muon_frame frame;
+  int32_t flags = 0;
+  /* If bf16 does not do, for any reason, the matrix starts again in fp32. */
+  muon_dtype type = fastest_type(worker, recipe);
+  for (bool first = true;; first = false, type = MUON_F32) {
+    bool rejected = false;
+    muon_frame_place(worker, recipe, type, 1, NULL, scratch, &frame);
+    frame.work.jobs = &batch->jobs[index];
+    MUON_TRY(prepare(&frame, first));
+    MUON_TRY(run(&frame, &rejected));
+    MUON_TRY(muon_frame_take_flags(&frame, &flags));
+    flags = troubles(recipe, frame.work.jobs, flags);
+    if (type == MUON_F32 || !(rejected || flags)) break;
+  }
+  batch->flags[index] = 0;
+  return flags ? repair(&frame, flags, &batch->flags[index]) : MUON_OK;
+}
+
+static muon_frame whole_frame(muon_device *device, const muon_batch *batch) {
+  muon_frame frame;
+  muon_frame_place(device, batch->recipe, muon_recipe_type(batch->recipe), batch->count,
+                   batch->kept, batch->scratch, &frame);
+  frame.work.jobs = batch->jobs;
+  return frame;
+}
+
+muon_status muon_batch_start(muon_device *device, const muon_batch *batch) {
+  const muon_algebra *algebra = device->table->algebra;
+  if (batch->count == 0) return MUON_OK;
+  if (algebra->spread) {
+    return algebra->spread(device, batch->count, (int32_t)muon_min(batch->count, device->threads),
+                           muon_recipe_flops(batch->recipe).total, run_alone, (void *)batch);
+  }
+  const muon_frame frame = whole_frame(device, batch);
+  bool rejected = false;
+  MUON_TRY(prepare(&frame, true));
+  MUON_TRY(run(&frame, &rejected));
+  MUON_TRY(device->table->transfer(device, batch->flags, frame.work.flags,
+                                   batch->count * (int64_t)sizeof(int32_t)));
+  return device->table->event_record(device, batch->event);
+}
+
+/* Turns each matrix's flags into its outcome. */
+static muon_status repair_flagged(muon_device *device, const muon_batch *batch,
+                                  int64_t timeout_ms) {
+  MUON_TRY(device->table->event_wait(device, batch->event, timeout_ms));
+  const muon_frame frame = whole_frame(device, batch);
+  for (int64_t i = 0; i < batch->count; i++) {
+    const int32_t flags = troubles(batch->recipe, &batch->jobs[i], batch->flags[i]);
+    batch->flags[i] = 0;
+    if (!flags) continue;
+    muon_frame one = muon_frame_select(&frame, i);
+    one.pinned_flag = &batch->flags[i];
+    one.event = batch->event;
+    one.timeout_ms = timeout_ms;
+    MUON_TRY(device->table->zero(device, one.work.flags, sizeof(int32_t)));
+    MUON_TRY(repair(&one, flags, &batch->flags[i]));
+  }
+  return MUON_OK;
+}
+
+muon_status muon_batch_finish(muon_device *device, const muon_batch *batch, int64_t timeout_ms,
+                              muon_outcome *outcome) {
+  if (batch->count == 0) return MUON_OK;
+  if (!device->table->algebra->spread) MUON_TRY(repair_flagged(device, batch, timeout_ms));
+  for (int64_t i = 0; i < batch->count; i++) {
+    outcome->redone += (batch->flags[i] & REDONE) != 0;
+    outcome->dropped += (batch->flags[i] & DROPPED) != 0;
+  }
+  return MUON_OK;
+}

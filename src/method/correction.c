@@ -1,0 +1,121 @@
+/* Q X with Q in 16 bits. Rounding changes Q by E, and E X is as large as the update itself along
+ * the few directions that hold most of X. With P an orthonormal sketch of those directions,
+ *
+ *   update = [E P | Q - E] [P^T X ; X]
+ *
+ * is one product with MUON_RANK more terms, and its error is only E (I - P P^T) X. */
+#include "method/frame.h"
+
+#include <math.h>
+
+/* Above the rounding of P^T P. Directions far below its root are left out of the first round. */
+#define SKETCH_SHIFT 2e-5F
+
+static muon_stack columns(muon_stack stack, int64_t first, int64_t count) {
+  return muon_block(stack, 0, first, stack.rows, count);
+}
+
+static muon_status plain(const muon_frame *frame, muon_stack d, muon_stack a, muon_stack b) {
+  return muon_multiply(frame, (muon_product){.d = d, .alpha = 1, .a = a, .b = b});
+}
+
+/* One round of Cholesky QR. The last square is free for the small matrices. */
+static muon_status orthonormalize(const muon_frame *frame, muon_stack to, muon_stack from) {
+  const muon_stack s = muon_block(frame->squares[3], 0, 0, MUON_RANK, MUON_RANK);
+  const muon_stack t = muon_block(frame->squares[3], MUON_RANK, 0, MUON_RANK, MUON_RANK);
+  MUON_TRY(muon_multiply(frame, (muon_product){.d = s,
+                                               .alpha = 1,
+                                               .a = muon_transposed(from),
+                                               .b = from,
+                                               .sum.identity = SKETCH_SHIFT,
+                                               .d_fill = MUON_FILL_SYMMETRIC}));
+  MUON_TRY(muon_inverse_cholesky(frame, s, t, 0));
+  return plain(frame, to, from, muon_transposed(t));
+}
+
+/* p = the orthonormal basis of G times random signs. It uses the first two thin stacks. */
+static muon_status sketch(const muon_frame *frame, muon_stack g, muon_stack p) {
+  const muon_stack first = columns(frame->thins[0], 0, MUON_RANK);
+  const muon_stack second = columns(frame->thins[1], 0, MUON_RANK);
+  MUON_TRY(muon_frame_algebra(frame)->combine(&frame->work, &first, &(muon_sum){0}, 1));
+  MUON_TRY(plain(frame, second, g, first));
+  MUON_TRY(orthonormalize(frame, first, second));
+  return orthonormalize(frame, p, first);
+}
+
+/* ---- Whether bf16 will do. fp16, with three more bits, always does. ---- */
+
+/* The RMS relative error of rounding to bf16. */
+#define BF16_NOISE 1.7e-3
+
+/* Rounding adds noise to each row of X in proportion to its norm, and Q amplifies that. Returns
+ * the most that one row's noise adds to the update. */
+static double noise_from_x(muon_stack g, muon_stack q) {
+  double worst = 0;
+  for (int64_t i = 0; i < q.rows; i++) {
+    const float *row = (const float *)q.data + i * q.ld;
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int64_t j = 0; j < q.cols; j++) squares += row[j] * row[j];
+    worst = fmax(worst, (double)squares * ((const float *)g.data)[i * (g.ld + 1)]);
+  }
+  return BF16_NOISE * sqrt(worst);
+}
+
+/* Estimates the Schatten 4-norm, which bounds the spectral norm, of F = E (I - P P^T) X. For
+ * random signs Z, the elements of Z^T F F^T Z off its diagonal have its fourth power as their mean
+ * square. `pz` is [P | Z], and `e_pz` is E times that. */
+static muon_status noise_from_q(const muon_frame *frame, muon_stack g, muon_stack pz,
+                                muon_stack e_pz, double *noise) {
+  const muon_stack p = columns(pz, 0, MUON_RANK);
+  const muon_stack ez = columns(e_pz, MUON_RANK, MUON_PROBES);
+  const muon_stack a = columns(frame->thins[0], 0, MUON_PROBES);
+  const muon_stack ga = columns(frame->thins[0], MUON_PROBES, MUON_PROBES);
+  const muon_stack pez =
+      muon_retyped(muon_block(frame->thins[0], 0, 2 * MUON_PROBES, MUON_RANK, MUON_PROBES), p.type);
+  const muon_stack k = muon_block(frame->thins[0], 0, 2 * MUON_PROBES, MUON_PROBES, MUON_PROBES);
+  MUON_TRY(plain(frame, pez, muon_transposed(p), ez));
+  MUON_TRY(muon_multiply(
+      frame, (muon_product){.d = a, .alpha = -1, .a = p, .b = pez, .sum.terms = {{1, ez}}}));
+  MUON_TRY(plain(frame, ga, g, a));
+  MUON_TRY(plain(frame, k, muon_transposed(a), ga));
+  double squares = 0;
+  for (int64_t i = 0; i < MUON_PROBES; i++) {
+    const float *row = (const float *)k.data + i * k.ld;
+    for (int64_t j = 0; j < i; j++) squares += (double)row[j] * row[j];
+  }
+  *noise = sqrt(sqrt(squares / (MUON_PROBES * (MUON_PROBES - 1) / 2.0)));
+  return MUON_OK;
+}
+
+muon_status muon_corrected_deliver(const muon_frame *frame, muon_stack g, muon_stack q,
+                                   bool *rejected) {
+  const muon_dtype half = frame->x.type;
+  const int64_t n = frame->n;
+  const int64_t probes = half == MUON_BF16 ? MUON_PROBES : 0;
+  const muon_stack left = columns(muon_retyped(frame->squares[2], half), 0, MUON_RANK + n);
+  const muon_stack right = muon_block(frame->x, -MUON_RANK, 0, MUON_RANK + n, frame->x.cols);
+  const muon_stack rounded = columns(left, MUON_RANK, n);
+  const muon_stack e = muon_retyped(frame->squares[3], half);
+  const muon_stack pz = columns(muon_retyped(frame->thins[2], half), 0, MUON_RANK + probes);
+  const muon_stack e_pz = columns(muon_retyped(frame->thins[1], half), 0, MUON_RANK + probes);
+  const muon_stack p = columns(pz, 0, MUON_RANK);
+
+  if (probes) MUON_TRY(muon_frame_algebra(frame)->combine(&frame->work, &pz, &(muon_sum){0}, 1));
+  MUON_TRY(sketch(frame, g, p));
+  MUON_TRY(muon_combine(frame, rounded, (muon_sum){.terms = {{1, q}}}));
+  MUON_TRY(muon_combine(frame, e, (muon_sum){.terms = {{1, q}, {-1, rounded}}}));
+  MUON_TRY(plain(frame, e_pz, e, pz));
+  if (probes) {
+    double noise = 0;
+    MUON_TRY(noise_from_q(frame, g, pz, e_pz, &noise));
+    const double nx = noise_from_x(g, q);
+    *rejected = !(noise <= 0.15 && nx <= 0.15);
+    if (*rejected) return MUON_OK;
+  }
+  MUON_TRY(muon_combine(frame, columns(left, 0, MUON_RANK),
+                        (muon_sum){.terms = {{1, columns(e_pz, 0, MUON_RANK)}}}));
+  MUON_TRY(
+      plain(frame, muon_block(right, 0, 0, MUON_RANK, right.cols), muon_transposed(p), frame->x));
+  return muon_deliver(frame, left, 0, right, frame->y);
+}

@@ -1,0 +1,141 @@
+#include "method/frame.h"
+
+muon_dtype muon_recipe_type(const muon_recipe *recipe) {
+  const int64_t n = muon_min(recipe->rows, recipe->cols);
+  if (recipe->method == MUON_METHOD_STREAMING_POWER) return MUON_F32;
+  /* 16-bit products would spoil a tighter band than the default. */
+  if (recipe->method == MUON_METHOD_GRAM_RATIONAL && recipe->tolerance < 0.04F) return MUON_F32;
+  /* Rounding errors average out over n directions, so small matrices leave the band first. */
+  if (recipe->device != MUON_DEVICE_CPU) return n > 64 ? MUON_F16 : MUON_F32;
+  return recipe->method == MUON_METHOD_GRAM_RATIONAL && n >= 256 ? MUON_BF16 : MUON_F32;
+}
+
+typedef struct arena {
+  char *base;
+  int64_t used;
+} arena;
+
+static void *take(arena *from, int64_t bytes) {
+  void *memory = from->base ? from->base + from->used : NULL;
+  from->used += muon_round_up(bytes, MUON_ALIGNMENT);
+  return memory;
+}
+
+/* Rows start on cache lines. On the CPU they lie an odd number of lines apart, or a column would
+ * fall into a few sets of the cache. */
+static int64_t leading_dimension(muon_device_kind device, muon_dtype type, int64_t cols) {
+  const int64_t line = 64 / muon_dtype_bytes(type);
+  if (cols <= 64) return muon_round_up(cols, 8);
+  return device == MUON_DEVICE_CPU ? (muon_ceil_div(cols, line) | 1) * line
+                                   : muon_round_up(cols, 2 * line);
+}
+
+static muon_stack take_stack(const muon_frame *frame, arena *from, muon_dtype type, int64_t rows,
+                             int64_t cols) {
+  const int64_t ld = leading_dimension(frame->recipe->device, type, cols);
+  void *data = take(from, frame->work.count * rows * ld * muon_dtype_bytes(type));
+  return (muon_stack){data, type, false, rows, cols, ld, rows * ld};
+}
+
+/* An n x m stack in the stored orientation, with room for `extra` rows before its first. */
+static muon_stack take_x(const muon_frame *frame, arena *from, muon_dtype type, int64_t extra) {
+  const muon_recipe *recipe = frame->recipe;
+  const muon_stack whole =
+      recipe->rows <= recipe->cols
+          ? take_stack(frame, from, type, extra + recipe->rows, recipe->cols)
+          : muon_transposed(take_stack(frame, from, type, recipe->rows, extra + recipe->cols));
+  return whole.data ? muon_block(whole, extra, 0, frame->n, whole.cols) : whole;
+}
+
+muon_footprint muon_frame_place(muon_device *device, const muon_recipe *recipe, muon_dtype type,
+                                int64_t count, void *kept, void *scratch, muon_frame *frame) {
+  const int64_t n = muon_min(recipe->rows, recipe->cols);
+  const bool rational = recipe->method == MUON_METHOD_GRAM_RATIONAL;
+  const bool streaming = recipe->method == MUON_METHOD_STREAMING_POWER;
+  const bool corrected = rational && type != MUON_F32;
+  const muon_algebra *algebra = device->table->algebra;
+  *frame = (muon_frame){.work = {.device = device, .count = count}, .recipe = recipe, .n = n};
+
+  arena lasting = {kept, 0};
+  arena passing = {scratch, 0};
+  /* A fallback that runs after other batches starts again from X. */
+  arena *inputs = (rational || streaming) && !algebra->spread ? &lasting : &passing;
+  frame->work.flags = take(&passing, count * (int64_t)sizeof(int32_t));
+  frame->x = take_x(frame, inputs, type, corrected ? MUON_RANK : 0);
+  for (int i = 0; i < (streaming ? 5 : 4); i++) {
+    frame->squares[i] = take_stack(frame, &passing, rational ? MUON_F32 : type, n, n);
+  }
+  for (int i = 0; corrected && i < MUON_THINS; i++) {
+    frame->thins[i] = take_stack(frame, &passing, MUON_F32, n, MUON_RANK + MUON_PROBES);
+  }
+  if (streaming) {
+    frame->saved = take_stack(frame, inputs, MUON_F32, n, n);
+    frame->values = take_stack(frame, &passing, MUON_F32, 1, n);
+  }
+  frame->y = take_x(frame, &passing, type, 0);
+  frame->work.spare_bytes = algebra->spare_bytes(
+      device, count, n, muon_max(recipe->rows, recipe->cols), type == MUON_F32);
+  frame->work.spare = take(&passing, frame->work.spare_bytes);
+  return (muon_footprint){lasting.used, passing.used};
+}
+
+static void select_matrix(muon_stack *stack, int64_t matrix) {
+  if (!stack->data) return;
+  stack->data = (char *)stack->data + matrix * stack->stride * muon_dtype_bytes(stack->type);
+}
+
+muon_frame muon_frame_select(const muon_frame *frame, int64_t matrix) {
+  muon_frame one = *frame;
+  one.work.count = 1;
+  one.work.jobs += matrix;
+  select_matrix(&one.x, matrix);
+  select_matrix(&one.saved, matrix);
+  return one;
+}
+
+muon_status muon_frame_take_flags(const muon_frame *frame, int32_t *flags) {
+  muon_device *device = frame->work.device;
+  if (frame->pinned_flag) {
+    MUON_TRY(device->table->transfer(device, frame->pinned_flag, frame->work.flags, sizeof *flags));
+    MUON_TRY(device->table->event_record(device, frame->event));
+    MUON_TRY(device->table->event_wait(device, frame->event, frame->timeout_ms));
+  }
+  *flags = frame->pinned_flag ? *frame->pinned_flag : *frame->work.flags;
+  return device->table->zero(device, frame->work.flags, sizeof *flags);
+}
+
+muon_status muon_multiply(const muon_frame *frame, muon_product product) {
+  if (product.d.transposed) {
+    const muon_product given = product;
+    product.d = muon_transposed(given.d);
+    product.a = muon_transposed(given.b);
+    product.b = muon_transposed(given.a);
+    product.a_bound = given.b_bound;
+    product.b_bound = given.a_bound;
+  }
+  return muon_frame_algebra(frame)->product(&frame->work, &product);
+}
+
+muon_status muon_combine(const muon_frame *frame, muon_stack d, muon_sum sum) {
+  return muon_frame_algebra(frame)->combine(&frame->work, &d, &sum, 0);
+}
+
+muon_status muon_gram(const muon_frame *frame, muon_stack g, muon_stack x) {
+  return muon_multiply(frame, (muon_product){.d = g,
+                                             .alpha = 1 / (MUON_X_NORM * MUON_X_NORM),
+                                             .a = x,
+                                             .b = muon_transposed(x),
+                                             .d_fill = MUON_FILL_SYMMETRIC,
+                                             .long_sum = g.type == MUON_F32});
+}
+
+muon_status muon_deliver(const muon_frame *frame, muon_stack q, float q_bound, muon_stack x,
+                         muon_stack staging) {
+  return muon_multiply(frame, (muon_product){.d = staging,
+                                             .alpha = 1 / MUON_X_NORM,
+                                             .a = q,
+                                             .b = x,
+                                             .a_bound = q_bound,
+                                             .b_bound = q_bound ? MUON_X_NORM : 0,
+                                             .deliver = true});
+}

@@ -1,0 +1,116 @@
+/* What the methods share: their buffers, and products that read like formulas.
+ *
+ * X is n x m with n <= m. A tall matrix is seen through a transposed stack, never copied. */
+#ifndef MUON_FRAME_H
+#define MUON_FRAME_H
+
+#include "method/method.h"
+
+/* X is stored with this Frobenius norm, clear of fp16's subnormals. */
+#define MUON_X_NORM 256.0F
+
+/* The rank of gram_rational's correction, and the number of probes that check it. */
+#define MUON_RANK 32
+#define MUON_PROBES 16
+
+#define MUON_SQUARES 5
+#define MUON_THINS 3
+
+typedef struct muon_frame {
+  muon_work work;
+  const muon_recipe *recipe;
+  int64_t n;
+  muon_stack x;
+  muon_stack y;                     /* like x */
+  muon_stack squares[MUON_SQUARES]; /* n x n; as many as the method needs, in its type */
+  muon_stack thins[MUON_THINS];     /* gram_rational: n x (MUON_RANK + MUON_PROBES), fp32 */
+  muon_stack saved;                 /* streaming_power: the basis before this step */
+  muon_stack values;                /* streaming_power: 1 x n */
+  /* How the host reads flags, when it attends to one matrix; NULL if it can read them in place. */
+  int32_t *pinned_flag;
+  muon_event *event;
+  int64_t timeout_ms;
+} muon_frame;
+
+/* ---- frame.c ---- */
+
+/* Lays `count` matrices out in `kept` and `scratch`, and returns the bytes that they take. NULL
+ * memory only measures. `type` is that of X. */
+muon_footprint muon_frame_place(muon_device *device, const muon_recipe *recipe, muon_dtype type,
+                                int64_t count, void *kept, void *scratch, muon_frame *frame);
+
+/* Narrows the frame to one matrix. */
+muon_frame muon_frame_select(const muon_frame *frame, int64_t matrix);
+
+/* Waits for the flags of a frame of one matrix, and clears them. */
+muon_status muon_frame_take_flags(const muon_frame *frame, int32_t *flags);
+
+/* X's type: the device's half where the band allows it. */
+muon_dtype muon_recipe_type(const muon_recipe *recipe);
+
+static inline const muon_algebra *muon_frame_algebra(const muon_frame *frame) {
+  return frame->work.device->table->algebra;
+}
+
+static inline muon_stack muon_transposed(muon_stack stack) {
+  const int64_t rows = stack.rows;
+  stack.rows = stack.cols;
+  stack.cols = rows;
+  stack.transposed = !stack.transposed;
+  return stack;
+}
+
+/* Offsets may be negative where the frame has left room. */
+static inline muon_stack muon_block(muon_stack stack, int64_t row, int64_t col, int64_t rows,
+                                    int64_t cols) {
+  const int64_t at = stack.transposed ? col * stack.ld + row : row * stack.ld + col;
+  stack.data = (char *)stack.data + at * muon_dtype_bytes(stack.type);
+  stack.rows = rows;
+  stack.cols = cols;
+  return stack;
+}
+
+/* The same memory, holding a type that is no wider. */
+static inline muon_stack muon_retyped(muon_stack stack, muon_dtype type) {
+  const int64_t ratio = muon_dtype_bytes(stack.type) / muon_dtype_bytes(type);
+  stack.type = type;
+  stack.ld *= ratio;
+  stack.stride *= ratio;
+  return stack;
+}
+
+/* Also takes a transposed output, if there are no terms. */
+muon_status muon_multiply(const muon_frame *frame, muon_product product);
+muon_status muon_combine(const muon_frame *frame, muon_stack d, muon_sum sum);
+
+/* g = X X^T, for X of norm 1. */
+muon_status muon_gram(const muon_frame *frame, muon_stack g, muon_stack x);
+/* The jobs' updates = q x, for x of norm 1. `staging` is like x. */
+muon_status muon_deliver(const muon_frame *frame, muon_stack q, float q_bound, muon_stack x,
+                         muon_stack staging);
+
+/* ---- inverse.c ---- */
+
+/* The lower triangular t with t a t^T = I. It destroys the symmetric `a`, whose eigenvalues lie in
+ * [least^2, 2]; `least` is 0 if that is not known. */
+muon_status muon_inverse_cholesky(const muon_frame *frame, muon_stack a, muon_stack t, float least);
+
+/* ---- The methods ----
+ *
+ * `run` queues a batch whose X is prepared. `repair` is given one matrix and the flags that `run`
+ * left, and may wait for the device. */
+
+muon_status muon_ns_run(const muon_frame *frame);
+/* Refuses coefficients that diverge. */
+muon_status muon_ns_place_restarts(muon_recipe *recipe);
+
+/* Sets `rejected`, and delivers nothing, if the CPU finds that 16 bits are too few for this X. */
+muon_status muon_rational_run(const muon_frame *frame, bool *rejected);
+/* update = q X with q in 16 bits; see correction.c. It overwrites the last two squares. */
+muon_status muon_corrected_deliver(const muon_frame *frame, muon_stack g, muon_stack q,
+                                   bool *rejected);
+
+muon_status muon_streaming_run(const muon_frame *frame);
+muon_status muon_streaming_repair(const muon_frame *frame, int32_t flags, bool *redone);
+
+#endif

@@ -1,0 +1,141 @@
+/* Streaming power iteration (Su Jianlin, 2026). A basis V of X's singular vectors lives on from
+ * step to step, and each step improves it once, by two rounds of shifted Cholesky QR:
+ *
+ *   A = G V      B = A chol(V^T A)^-1      V = B chol(B^T B)^-1      update = V (f(S) / S) V^T X
+ *
+ * S^2 is the diagonal of V^T G V, so X enters only two products. V is not exactly orthogonal, and
+ * nothing here assumes that it is. */
+#include "method/frame.h"
+
+/* From V = I, one iteration leaves spectral norms past 2. */
+#define FIRST_ITERATIONS 8
+
+/* Of the largest diagonal element, which a dead unit cannot make zero. */
+#define SHIFT 1e-7F
+/* So that an X that has faded away gives a basis of zeros, to be seeded anew, and not a failure. */
+#define LEAST_PIVOT 1e-30F
+
+#define REGIONS 32
+
+enum { G, V, A, S, T };
+
+static muon_view matrix_view(muon_stack stack, int64_t matrix) {
+  return (muon_view){(float *)stack.data + matrix * stack.stride, MUON_F32, stack.ld, 1};
+}
+
+/* Copies between a stack and the floats from `offset` on in each job's state. A job without state
+ * reads zeros. */
+static muon_status exchange(const muon_frame *frame, muon_stack stack, int64_t offset, bool store) {
+  muon_device *device = frame->work.device;
+  muon_region regions[REGIONS];
+  int64_t used = 0;
+  for (int64_t i = 0; i < frame->work.count; i++) {
+    float *state = frame->work.jobs[i].state;
+    const muon_view lasting = {state ? state + offset : NULL, MUON_F32, stack.cols, 1};
+    if (state || !store) {
+      regions[used++] = (muon_region){.rows = stack.rows,
+                                      .cols = stack.cols,
+                                      .from = store ? matrix_view(stack, i) : lasting,
+                                      .to = store ? lasting : matrix_view(stack, i),
+                                      .from_scale = 1};
+    }
+    if (used == REGIONS || (used && i + 1 == frame->work.count)) {
+      MUON_TRY(device->table->blend(device, regions, used));
+      used = 0;
+    }
+  }
+  return MUON_OK;
+}
+
+/* A = G V. Columns of V are about as long as 1, or shorter. */
+static muon_status apply_gram(const muon_frame *frame) {
+  const muon_stack *m = frame->squares;
+  return muon_multiply(frame, (muon_product){.d = m[A], .alpha = 1, .a = m[G], .b = m[V]});
+}
+
+/* to = from chol(left^T from + shift)^-1 */
+static muon_status divide(const muon_frame *frame, muon_stack to, muon_stack left,
+                          muon_stack from) {
+  const muon_stack *m = frame->squares;
+  MUON_TRY(muon_multiply(frame, (muon_product){.d = m[S],
+                                               .alpha = 1,
+                                               .a = muon_transposed(left),
+                                               .b = from,
+                                               .sum.identity = LEAST_PIVOT,
+                                               .d_fill = MUON_FILL_SYMMETRIC}));
+  MUON_TRY(muon_frame_algebra(frame)->shift(&frame->work, &m[S], SHIFT));
+  MUON_TRY(muon_inverse_cholesky(frame, m[S], m[T], 0));
+  return muon_multiply(
+      frame,
+      (muon_product){
+          .d = to, .alpha = 1, .a = from, .b = muon_transposed(m[T]), .b_fill = MUON_FILL_UPPER});
+}
+
+/* Leaves the next basis in V. */
+static muon_status iterate(const muon_frame *frame) {
+  const muon_stack *m = frame->squares;
+  MUON_TRY(muon_frame_algebra(frame)->reseed(&frame->work, &m[V]));
+  MUON_TRY(apply_gram(frame));
+  MUON_TRY(divide(frame, m[V], m[V], m[A]));
+  MUON_TRY(divide(frame, m[A], m[V], m[V]));
+  return muon_combine(frame, m[V], (muon_sum){.terms = {{1, m[A]}}});
+}
+
+static muon_status iterate_by_householder(const muon_frame *frame) {
+  const muon_stack *m = frame->squares;
+  MUON_TRY(muon_frame_algebra(frame)->reseed(&frame->work, &m[V]));
+  MUON_TRY(apply_gram(frame));
+  MUON_TRY(muon_frame_algebra(frame)->householder(&frame->work, &m[A]));
+  return muon_combine(frame, m[V], (muon_sum){.terms = {{1, m[A]}}});
+}
+
+static muon_status conclude(const muon_frame *frame) {
+  const muon_stack *m = frame->squares;
+  const muon_gain gain = {frame->recipe->spectral, frame->recipe->spectral_argument};
+  MUON_TRY(apply_gram(frame));
+  MUON_TRY(muon_frame_algebra(frame)->weigh(&frame->work, &m[V], &m[A], &frame->values, gain));
+  MUON_TRY(muon_multiply(frame, (muon_product){.d = m[S],
+                                               .alpha = 1,
+                                               .a = m[A],
+                                               .b = muon_transposed(m[V]),
+                                               .d_fill = MUON_FILL_SYMMETRIC}));
+  MUON_TRY(muon_deliver(frame, m[S], 0, frame->x, frame->y));
+  MUON_TRY(exchange(frame, m[V], 0, true));
+  return exchange(frame, frame->values, frame->n * frame->n, true);
+}
+
+static muon_status restore_basis(const muon_frame *frame) {
+  return muon_combine(frame, frame->squares[V], (muon_sum){.terms = {{1, frame->saved}}});
+}
+
+muon_status muon_streaming_run(const muon_frame *frame) {
+  MUON_TRY(exchange(frame, frame->saved, 0, false));
+  MUON_TRY(restore_basis(frame));
+  MUON_TRY(muon_gram(frame, frame->squares[G], frame->x));
+  const int iterations = frame->work.jobs[0].state ? 1 : FIRST_ITERATIONS;
+  for (int i = 0; i < iterations; i++) MUON_TRY(iterate(frame));
+  return conclude(frame);
+}
+
+muon_status muon_streaming_repair(const muon_frame *frame, int32_t flags, bool *redone) {
+  const muon_stack v = frame->squares[V];
+  const bool failed = flags & (MUON_FLAG_INDEFINITE | MUON_FLAG_BAD_UPDATE);
+  if (flags & (MUON_FLAG_ZERO | MUON_FLAG_BAD_INPUT)) return exchange(frame, frame->saved, 0, true);
+  if (!failed && !frame->work.jobs[0].state) return MUON_OK;
+
+  MUON_TRY(restore_basis(frame));
+  MUON_TRY(muon_gram(frame, frame->squares[G], frame->x));
+  const int iterations = flags & MUON_FLAG_NO_BASIS ? FIRST_ITERATIONS : 1;
+  for (int i = 0; i < iterations; i++) {
+    if (i > 0 || !failed) {
+      MUON_TRY(muon_combine(frame, frame->saved, (muon_sum){.terms = {{1, v}}}));
+      MUON_TRY(iterate(frame));
+      MUON_TRY(muon_frame_take_flags(frame, &flags));
+      if (!(flags & MUON_FLAG_INDEFINITE)) continue;
+      MUON_TRY(restore_basis(frame));
+    }
+    MUON_TRY(iterate_by_householder(frame));
+    *redone = true;
+  }
+  return conclude(frame);
+}
