@@ -50,6 +50,17 @@ class Settings:
         choice("gradients", self.gradients, ("reduced", "partial"))
         if self.max_grad_norm is not None and not self.max_grad_norm > 0:
             raise ArgumentError(f"max_grad_norm is {self.max_grad_norm}; it must be positive")
+        # ctypes would wrap a number that is too large, without a word.
+        for name, bits in {
+            "seed": 64,
+            "threads": 31,
+            "workspace_bytes": 63,
+            "state_cap_bytes": 63,
+        }.items():
+            if not 0 <= (getattr(self, name) or 0) < 2**bits:
+                raise ArgumentError(
+                    f"{name} is {getattr(self, name)}; it must be in [0, 2**{bits})"
+                )
         self.config(torch.device("cpu"))
 
     @property

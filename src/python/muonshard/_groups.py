@@ -95,7 +95,7 @@ class _Site(NamedTuple):
         return cls(modules, [*names, leaf])
 
     def projection(self) -> tuple[str, nn.Module]:
-        """The name of the projection, be it a layer or a bare tensor, and the module that has it."""
+        """The name of the projection, a layer or a bare tensor, and the module that has it."""
         if self.names[-1] == "weight" and len(self.names) > 1:
             return self.names[-2], self.modules[-2]
         return self.names[-1], self.modules[-1]

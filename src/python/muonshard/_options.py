@@ -147,6 +147,11 @@ def restored(group: Group, saved: Group) -> Group:
     """The group with the options of a saved one, which may be torch.optim.Muon's."""
     if saved.get("algorithm", group["algorithm"]) != group["algorithm"]:
         raise ArgumentError(f"a {group['algorithm']} group was saved as {saved['algorithm']}")
+    names = list(saved.get("param_names", group["param_names"]))
+    if names != group["param_names"] and sorted(names) == sorted(group["param_names"]):
+        raise ArgumentError(
+            f"the group of {names[0]} was saved with its parameters in another order"
+        )
     own = {*GEOMETRY, "params", "param_names"}
     if "method" not in saved and group["method"] in ("gram_rational", "streaming_power"):
         own |= {"ns_coefficients", "ns_steps"}
