@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("support", "cases")
+pytest.register_assert_rewrite("support")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,4 +1,4 @@
-"""Faults that other Muon optimizers had, in one process. ranks_cases.py has those that need more."""
+"""Faults that other Muon optimizers had, in one process. ranks_cases.py has the rest."""
 
 import copy
 
@@ -140,7 +140,8 @@ def test_degenerate_inputs_stay_in_the_band(method):
     for kind in ("rank one", "ones", "zero rows", "condition 1e6", "fp16 of 60000"):
         x = degenerate(kind)
         result = muonshard.orthogonalize(x, method)
-        muonshard.orthogonalize(torch.full_like(x, torch.nan), method)  # poisons the workspace
+        with pytest.raises(ValueError, match="finite"):  # and leaves its NaNs in the workspace
+            muonshard.orthogonalize(torch.full_like(x, torch.nan), method)
         same(muonshard.orthogonalize(x, method), result)
         left, sigma, right = torch.linalg.svd(x.double(), full_matrices=False)
         kept = sigma >= 1e-3 * sigma.norm()

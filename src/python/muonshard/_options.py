@@ -69,14 +69,21 @@ def method_of(options: Mapping[str, Any]) -> abi.MethodOptions:
     if steps is not None and not 1 <= steps <= _MAX_STEPS:
         raise ArgumentError(f"ns_steps is {steps}; it must be from 1 to {_MAX_STEPS}")
     if options["ns_coefficients"] is None:
-        # Spelling out PyTorch's default must not rule out the methods that take no steps.
-        method.steps = 0 if steps in (None, _STEPS) else steps
+        method.steps = steps or 0
         return method
     triples = _triples(options["ns_coefficients"])
     method.steps = steps or (_STEPS if len(triples) == 1 else len(triples))
     method.coefficient_count = len(triples)
     method.coefficients = array(c_float, [value for triple in triples for value in triple])
     return method
+
+
+def is_streaming(group: Group) -> bool:
+    return bool(group["method"] == "streaming_power" or group["spectral"] != "sign")
+
+
+def _is_rational(group: Group) -> bool:
+    return bool(group["method"] == "gram_rational" or group["tolerance"])
 
 
 def block_count(group: Group) -> int:
@@ -147,13 +154,13 @@ def restored(group: Group, saved: Group) -> Group:
     """The group with the options of a saved one, which may be torch.optim.Muon's."""
     if saved.get("algorithm", group["algorithm"]) != group["algorithm"]:
         raise ArgumentError(f"a {group['algorithm']} group was saved as {saved['algorithm']}")
-    names = list(saved.get("param_names", group["param_names"]))
+    names = list(saved.get("param_names") or group["param_names"])
     if names != group["param_names"] and sorted(names) == sorted(group["param_names"]):
         raise ArgumentError(
             f"the group of {names[0]} was saved with its parameters in another order"
         )
     own = {*GEOMETRY, "params", "param_names"}
-    if "method" not in saved and group["method"] in ("gram_rational", "streaming_power"):
+    if "method" not in saved and (is_streaming(group) or _is_rational(group)):
         own |= {"ns_coefficients", "ns_steps"}
     result = group | {key: copy.deepcopy(saved[key]) for key in saved if key not in own}
     check_group(result)

@@ -16,7 +16,7 @@ from ._device import memory_of
 from ._engine import Engine
 from ._layout import Holding
 from ._library import ArgumentError, Error, array, call
-from ._options import Group, block_count
+from ._options import Group, block_count, is_streaming
 from ._slot import Slot
 
 _SCALAR = Holding.whole(())
@@ -48,7 +48,7 @@ def keys_of(group: Group, delay: bool) -> list[str]:
     keys = ["momentum_buffer", "step", "seed"]
     if delay:
         keys += ["delayed_update", "delayed"]
-    if group["method"] == "streaming_power":
+    if is_streaming(group):
         keys += [f"basis_{block}" for block in range(block_count(group))]
     return keys
 

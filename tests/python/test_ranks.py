@@ -1,0 +1,60 @@
+"""Reports each check of the ranks_*.py modules as a test. ONLY_CHECK=NAME narrows the launches."""
+
+import functools
+import sys
+
+import pytest
+import torch
+
+from ranks import checks_of
+from support import ROOT, mpirun, run, torchrun
+
+RUNNER = ROOT / "tests/python/ranks.py"
+# By launch: the trainers, the service ranks and the modules.
+LAUNCHES = {
+    "torchrun": (4, 0, ["ranks_cases", "ranks_layouts", "ranks_state"]),
+    "mpirun": (2, 2, ["ranks_service"]),
+}
+CHECKS = [
+    (launch, name)
+    for launch, (_, _, modules) in LAUNCHES.items()
+    for module in modules
+    for name in checks_of(module)
+]
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    @functools.cache
+    def launched(launch, device):
+        trainers, services, modules = LAUNCHES[launch]
+        if device == "cuda" and torch.cuda.device_count() < trainers + services:
+            pytest.skip(f"needs {trainers + services} GPUs")
+        directory = tmp_path_factory.mktemp(launch)
+        arguments = [RUNNER, directory, device, *modules]
+        command = (
+            mpirun(trainers, services, *arguments) if services else torchrun(trainers, *arguments)
+        )
+        status, output = run(command)
+        passed = [file.read_text().split() for file in directory.glob("passed.*")]
+        return (
+            status,
+            output,
+            [n for n in passed[0] if all(n in p for p in passed)] if passed else [],
+        )
+
+    return launched
+
+
+@pytest.mark.parametrize(("launch", "name"), CHECKS, ids=[name for _, name in CHECKS])
+def test_check(outcome, device, launch, name):
+    _, output, passed = outcome(launch, device)
+    if name not in passed:
+        print(output, file=sys.stderr)
+        pytest.fail(f"the launch ended after {passed[-1:]}", pytrace=False)
+
+
+@pytest.mark.parametrize("launch", LAUNCHES)
+def test_the_launch_ends_cleanly(outcome, device, launch):
+    status, output, _ = outcome(launch, device)
+    assert status == 0, output
