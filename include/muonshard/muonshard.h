@@ -113,6 +113,10 @@ MUON_API muon_status muon_world_allgather(muon_world *world, const void *mine, i
  * exit with a nonzero status, which makes the launcher end the job. */
 MUON_API muon_status muon_world_destroy(muon_world *world);
 
+/* Leaves muon_world_destroy() to the process's exit, and skips it unless the exit status is 0. No
+ * allocator is called by then, which suits interpreters that shut down first. */
+MUON_API muon_status muon_world_destroy_at_exit(muon_world *world);
+
 /* ---- Parameters and pieces ---- */
 
 typedef enum muon_dtype { MUON_F32, MUON_BF16, MUON_F16 } muon_dtype;
@@ -309,7 +313,7 @@ typedef struct muon_step_args {
   int32_t group_count;
   const muon_gradient *gradients; /* one per piece */
   double loss_scale;              /* the gradients are this many times too large; 0: 1 */
-  bool skip;                      /* any trainer may make all skip, as for a non-finite gradient */
+  bool skip;                      /* makes all ranks skip, whatever else they pass */
   void *stream;                   /* the cudaStream_t that the step's work is ordered on */
   bool *active;                   /* optional output, one per piece: some rank has a gradient */
 } muon_step_args;
@@ -459,5 +463,7 @@ MUON_API void muon_orthogonalizer_destroy(muon_orthogonalizer *orthogonalizer);
 #ifdef __cplusplus
 }
 #endif
+
+#include <muonshard/checkpoint.h>
 
 #endif

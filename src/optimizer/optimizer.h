@@ -53,7 +53,7 @@ typedef struct muon_place {
   float *momentum; /* dense rows x cols */
   float *state;    /* muon_recipe_state_floats() */
   float *sum;      /* the gathered gradient; NULL for a direct unit */
-  void *result;    /* a matrix's fp16 update, which lasts between steps with `delay`; a chunk's sum */
+  void *result; /* a matrix's fp16 update, which lasts between steps with `delay`; a chunk's sum */
 } muon_place;
 
 /* One direction of a route in motion. Transfers alternate between two slots. */
@@ -76,17 +76,16 @@ typedef struct muon_slot {
   int64_t bytes;
   muon_message *messages; /* the sends, then the receives */
   int32_t count;
-  char *received; /* where the receives start in the buffer */
+  int64_t sent_bytes;
 } muon_slot;
 
 /* The batches of a round that has started and not finished. */
 typedef struct muon_bay {
   char *kept;
-  muon_batch *batches;
+  muon_batch *batches; /* `bay_events` of them, each with its event */
   int32_t batch_count;
   muon_job *jobs;
   int32_t *flags;
-  muon_event **events; /* one per batch that a round can have */
 } muon_bay;
 
 struct muon_optimizer {
@@ -101,6 +100,7 @@ struct muon_optimizer {
   muon_layout layout;
   muon_standing *standings; /* one per entry of the layout */
   int32_t *owners;          /* one per matrix of the layout */
+  muon_member *members;     /* one per rank */
   muon_local *locals;
   int64_t local_count;
   muon_traffic matrices; /* its units and places are the matrices that this rank owns */
@@ -121,7 +121,8 @@ struct muon_optimizer {
   char *scratch;
   muon_slot slots[MUON_LINK_SLOTS];
   muon_bay bays[2];
-  int32_t bay_events;
+  int64_t bay_events;
+  int64_t *update_bytes;    /* per round: what its updates take of its bay */
   muon_tally *tallies;      /* on the device: one per piece, then one for the owner's sums */
   muon_tally *host_tallies; /* pinned */
   muon_pass pass;
@@ -129,12 +130,14 @@ struct muon_optimizer {
   enum { MUON_STEP_NONE, MUON_STEP_ANNOUNCED, MUON_STEP_GATHERING, MUON_STEP_OPEN } step;
   muon_bytes ballot;
   muon_verdict verdict;
+  double loss_scale;
+  double squares; /* of the gradients that need no averaging */
 
   muon_stats stats;
   muon_phase phase; /* MUON_PHASE_COUNT outside a step */
   double phase_start;
   FILE *trace;
-  double trace_offset;
+  int64_t trace_offset_us;
 };
 
 /* muon_agree() for a call on this optimizer. */
@@ -146,8 +149,19 @@ muon_status muon_optimizer_ready(const muon_optimizer *optimizer, muon_call call
 muon_status muon_optimizer_sound(const muon_optimizer *optimizer);
 /* The host waits for the device's queued work. */
 muon_status muon_optimizer_synchronize(muon_optimizer *optimizer);
+/* Brings some tallies to `host_tallies`, and waits for them. */
+muon_status muon_tallies_fetch(muon_optimizer *optimizer, int64_t first, int64_t count);
+/* Closes the link for device memory, and aborts its transfers if the world is broken. */
+void muon_link_close(muon_optimizer *optimizer);
 /* Releases this rank's part, and takes it off the world's list. */
 void muon_optimizer_free(muon_optimizer *optimizer);
+
+/* Collective over all ranks, within `call`. Gives the matrices whose method is MUON_METHOD_AUTO the
+ * one in `methods`, which has one per matrix, and fits the workspace to that. Owners and state
+ * stay, so the methods must keep no state of their own. Delayed updates are lost. A failure leaves
+ * the optimizer unusable, and so breaks the world. */
+muon_status muon_optimizer_adopt(muon_optimizer *optimizer, muon_call call,
+                                 const muon_method *methods);
 
 /* The memory of a matrix that this rank owns, or NULL. */
 const muon_place *muon_optimizer_place(const muon_optimizer *optimizer, int64_t matrix);
@@ -159,10 +173,15 @@ muon_status muon_step_serve(muon_optimizer *optimizer, const muon_bytes *request
 muon_status muon_state_serve(muon_optimizer *optimizer, muon_call call, const muon_bytes *request);
 void muon_progress_serve(muon_optimizer *optimizer, const muon_bytes *request);
 muon_status muon_stats_serve(muon_optimizer *optimizer);
+muon_status muon_save_serve(muon_optimizer *optimizer, const muon_bytes *request);
+muon_status muon_load_serve(muon_optimizer *optimizer, const muon_bytes *request);
+
+/* Sizes the buffers of a step's agreements, so that a step allocates nothing. */
+muon_status muon_ballot_reserve(muon_optimizer *optimizer);
 
 /* Ends the current phase in the counters, the trace and the profiler, and starts the next. */
 void muon_phase_enter(muon_optimizer *optimizer, muon_phase phase);
-muon_status muon_trace_open(muon_optimizer *optimizer, const char *prefix);
+muon_status muon_trace_open(muon_optimizer *optimizer);
 void muon_trace_close(muon_optimizer *optimizer);
 
 #endif

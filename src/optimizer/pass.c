@@ -21,6 +21,7 @@ muon_status muon_pass_flush(muon_pass *pass) {
   run(pass);
   const muon_status status = pass->status;
   pass->status = MUON_OK;
+  pass->tallies = NULL;
   return status;
 }
 
@@ -37,8 +38,8 @@ static int simplify(const muon_patch *patch, const muon_walk walks[WALKS], int l
   int count = 0;
   for (int32_t d = 0; d <= patch->dims; d++) {
     if (patch->extent[d] == 1) continue;
-    const dimension next = {patch->extent[d],
-                            {walks[FROM].strides[d], walks[TO].strides[d], walks[INDEX].strides[d]}};
+    const dimension next = {
+        patch->extent[d], {walks[FROM].strides[d], walks[TO].strides[d], walks[INDEX].strides[d]}};
     int i = count++;
     for (; i > 0 && dims[i - 1].strides[lead] > next.strides[lead]; i--) dims[i] = dims[i - 1];
     dims[i] = next;
@@ -55,7 +56,8 @@ static int simplify(const muon_patch *patch, const muon_walk walks[WALKS], int l
   return merged;
 }
 
-static muon_view view_at(const muon_store *store, int64_t offset, const dimension dims[2], int walk) {
+static muon_view view_at(const muon_storage *store, int64_t offset, const dimension dims[2],
+                         int walk) {
   char *data = store->data ? (char *)store->data + offset * muon_dtype_bytes(store->type) : NULL;
   return (muon_view){data, store->type, dims[1].strides[walk], dims[0].strides[walk]};
 }
@@ -65,18 +67,19 @@ static void emit(muon_pass *pass, const muon_move *move, const dimension *dims, 
                  const int64_t offsets[WALKS]) {
   if (count == 2) {
     if (pass->count == MUON_PASS_REGIONS) run(pass);
-    pass->regions[pass->count++] = (muon_region){.rows = dims[1].extent,
-                                                 .cols = dims[0].extent,
-                                                 .from = view_at(&move->from, offsets[FROM], dims, FROM),
-                                                 .to = view_at(&move->to, offsets[TO], dims, TO),
-                                                 .from_scale = move->from_scale,
-                                                 .to_scale = move->to_scale,
-                                                 .index = offsets[INDEX],
-                                                 .index_row_stride = dims[1].strides[INDEX],
-                                                 .index_col_stride = dims[0].strides[INDEX],
-                                                 .keyed = move->keyed_shape != NULL,
-                                                 .key = move->key,
-                                                 .tally = move->tally};
+    pass->regions[pass->count++] =
+        (muon_region){.rows = dims[1].extent,
+                      .cols = dims[0].extent,
+                      .from = view_at(&move->from, offsets[FROM], dims, FROM),
+                      .to = view_at(&move->to, offsets[TO], dims, TO),
+                      .from_scale = move->from_scale,
+                      .to_scale = move->to_scale,
+                      .index = offsets[INDEX],
+                      .index_row_stride = dims[1].strides[INDEX],
+                      .index_col_stride = dims[0].strides[INDEX],
+                      .keyed = move->keyed_shape != NULL,
+                      .key = move->key,
+                      .tally = move->tally};
     return;
   }
   int shortest = 0;
@@ -92,7 +95,7 @@ static void emit(muon_pass *pass, const muon_move *move, const dimension *dims, 
   }
 }
 
-static muon_walk walk_of(const muon_store *store, const muon_patch *patch, int64_t packed) {
+static muon_walk walk_of(const muon_storage *store, const muon_patch *patch, int64_t packed) {
   if (!store->data) return (muon_walk){0};
   if (store->box) return muon_patch_in_box(patch, store->box, store->strides);
   if (store->area) return muon_patch_in_area(patch, store->area);

@@ -9,26 +9,27 @@
 
 typedef struct muon_pass {
   muon_device *device;
-  muon_tally *tallies; /* NULL: the pass blends. Otherwise it measures into them. */
-  muon_status status;  /* the first error since the last flush */
+  muon_tally
+      *tallies;       /* if set, the pass measures into them until the next flush; else it blends */
+  muon_status status; /* the first error since the last flush */
   int32_t count;
   muon_region regions[MUON_PASS_REGIONS];
 } muon_pass;
 
 /* Device memory that holds some elements of a parameter: a strided box, a dense area, or, with
  * neither, just the elements that are moved, patch after patch. NULL data reads as zeros. */
-typedef struct muon_store {
+typedef struct muon_storage {
   void *data;
   muon_dtype type;
   const muon_box *box;
   const int64_t *strides;
   const muon_area *area;
-} muon_store;
+} muon_storage;
 
 /* The scalars are those of muon_region. */
 typedef struct muon_move {
-  muon_store from;
-  muon_store to;
+  muon_storage from;
+  muon_storage to;
   float from_scale;
   float to_scale;
   const int64_t *keyed_shape; /* the whole parameter's, if the regions are keyed */

@@ -2,23 +2,7 @@
 #ifndef MUON_WORLD_H
 #define MUON_WORLD_H
 
-#include "transport/transport.h"
-
-typedef enum muon_call {
-  MUON_CALL_ANY, /* a service rank that waits to be told */
-  MUON_CALL_JOIN,
-  MUON_CALL_LEAVE,
-  MUON_CALL_ALLGATHER,
-  MUON_CALL_CREATE,
-  MUON_CALL_DESTROY,
-  MUON_CALL_STEP,
-  MUON_CALL_READ,
-  MUON_CALL_WRITE,
-  MUON_CALL_PROGRESS,
-  MUON_CALL_STATS,
-  MUON_CALL_SAVE,
-  MUON_CALL_LOAD
-} muon_call;
+#include "optimizer/link.h"
 
 /* Folds `part` into `total`. Neither is empty. The order of the folds is fixed by the world's size,
  * but is not rank order. An error is reported on all ranks. */
@@ -27,6 +11,9 @@ typedef muon_status (*muon_combine)(muon_bytes *total, const muon_bytes *part, v
 muon_status muon_combine_append(muon_bytes *total, const muon_bytes *part, void *context);
 /* Bitwise or, for tables in which each rank fills its own entries and zeroes the rest. */
 muon_status muon_combine_or(muon_bytes *total, const muon_bytes *part, void *context);
+/* Makes `table` such a table, zeroed, and points at this rank's entry. */
+muon_status muon_table_open(const muon_world *world, muon_bytes *table, size_t entry_bytes,
+                            void **own);
 /* Refuses payloads that differ. */
 muon_status muon_combine_equal(muon_bytes *total, const muon_bytes *part, void *context);
 
@@ -42,7 +29,8 @@ typedef struct muon_motion {
 
 #define MUON_FAN_OUT 32
 
-/* Its size and its first member must never change, so that any two versions can tell that they differ. */
+/* Its size and its first member must never change, so that any two versions can tell that they
+ * differ. */
 typedef struct muon_frame {
   char version[32];
   int32_t call;
@@ -61,7 +49,7 @@ typedef struct muon_agreement {
   muon_frame children[MUON_FAN_OUT];
   muon_message up[MUON_FAN_OUT];
   muon_message down[MUON_FAN_OUT];
-  int32_t up_count;
+  bool arrived[MUON_FAN_OUT];
   muon_bytes part;
 } muon_agreement;
 
@@ -79,9 +67,11 @@ struct muon_world {
   muon_citizen *citizens;
   int64_t timeout_ms;
   muon_agreement agreement;
-  muon_bytes request; /* on a service rank: the payload of the agreement that named the call */
+  muon_bytes request;         /* the payload of the agreement that opened the call */
   muon_optimizer *optimizers; /* a list */
   int32_t last_id;
+  bool exiting; /* the process is, so the callers' allocators may be gone */
+  int32_t process;
   const muon_optimizer *stepping; /* its step is open, so no other collective call may begin */
   /* Messages may be in flight for good. Every later call fails with `fault`, and the buffers that
    * they use are never released. */
@@ -89,10 +79,10 @@ struct muon_world {
   char fault[MUON_ERROR_BYTES];
 };
 
-/* Collective over all ranks, service ranks included. If any rank brings an error, makes another call
- * or misses the deadline, all get the same error. A service rank's first agreement of a call is
- * MUON_CALL_ANY, made by muon_serve() with no payload and no deadline; it joins the later ones as a
- * trainer does. On return, world->agreement.frame names the call and the optimizer. */
+/* Collective over all ranks, service ranks included. If any rank brings an error, makes another
+ * call or misses the deadline, all get the same error. A service rank's first agreement of a call
+ * is MUON_CALL_ANY, made by muon_serve() with no payload and no deadline; it joins the later ones
+ * as a trainer does. On return, world->agreement.frame names the call and the optimizer. */
 muon_status muon_agree(muon_world *world, const muon_motion *motion);
 
 /* The same in parts, for a motion with no payload. Without `block`, the second never waits for a
@@ -106,10 +96,6 @@ muon_status muon_world_ready(const muon_world *world, muon_call call);
 
 /* Marks the world broken by the latest error, unless `status` is MUON_OK, and returns `status`. */
 muon_status muon_world_break(muon_world *world, muon_status status);
-
-/* Waits for a posted batch. A missed deadline is an error that names `call` and the missing ranks. */
-muon_status muon_link_await(const muon_link *link, int32_t slot, const muon_message *messages,
-                            int32_t count, int64_t timeout_ms, muon_call call);
 
 /* Moves host memory to or from one peer, between two agreements of `call`. */
 muon_status muon_world_transfer(muon_world *world, muon_call call, muon_message message);

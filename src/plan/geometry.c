@@ -1,5 +1,7 @@
 #include "plan/geometry.h"
 
+#include <errno.h>
+#include <jansson.h>
 #include <string.h>
 
 static int32_t split_dimension(const muon_parameter *p) {
@@ -7,12 +9,12 @@ static int32_t split_dimension(const muon_parameter *p) {
 }
 
 static muon_status check_shape(const muon_parameter *p) {
-  MUON_REQUIRE(p->dims >= 1 && p->dims <= MUON_MAX_DIMS, "it has %d dimensions; 1 to %d are allowed",
-               p->dims, MUON_MAX_DIMS);
+  MUON_REQUIRE(p->dims >= 1 && p->dims <= MUON_MAX_DIMS,
+               "it has %d dimensions; 1 to %d are allowed", p->dims, MUON_MAX_DIMS);
   int64_t elements = 1;
   for (int32_t d = 0; d < p->dims; d++) {
-    MUON_REQUIRE(p->shape[d] >= (p->cut == MUON_CUT_PASSIVE ? 0 : 1), "dimension %d has size %ld", d,
-                 p->shape[d]);
+    MUON_REQUIRE(p->shape[d] >= (p->cut == MUON_CUT_PASSIVE ? 0 : 1), "dimension %d has size %ld",
+                 d, p->shape[d]);
     MUON_REQUIRE(p->shape[d] <= MUON_MAX_ELEMENTS / elements,
                  "it has more than the limit of %lld elements", MUON_MAX_ELEMENTS);
     elements *= muon_max(p->shape[d], 1);
@@ -47,8 +49,8 @@ static muon_status check_split(const muon_parameter *p) {
     MUON_REQUIRE(total == length, "its split sizes add up to %ld, but that side is %ld", total,
                  length);
   }
-  MUON_REQUIRE(length % total == 0, "its split needs a multiple of %ld, but that side is %ld", total,
-               length);
+  MUON_REQUIRE(length % total == 0, "its split needs a multiple of %ld, but that side is %ld",
+               total, length);
   return MUON_OK;
 }
 
@@ -77,11 +79,22 @@ static muon_status check_description(const muon_parameter *p) {
   return MUON_OK;
 }
 
-muon_status muon_parameter_check(const muon_parameter *parameter) {
-  MUON_REQUIRE(parameter->name && parameter->name[0], "a parameter has no name");
-  MUON_REQUIRE(strnlen(parameter->name, MUON_MAX_NAME_BYTES + 1) <= MUON_MAX_NAME_BYTES,
-               "the name '%.60s...' is longer than the limit of %d bytes", parameter->name,
+muon_status muon_name_check(const char *what, const char *name) {
+  MUON_REQUIRE(name && name[0], "%s has no name", what);
+  MUON_REQUIRE(strnlen(name, MUON_MAX_NAME_BYTES + 1) <= MUON_MAX_NAME_BYTES,
+               "the name '%.60s...' is longer than the limit of %d bytes", name,
                MUON_MAX_NAME_BYTES);
+  /* Checkpoints keep names in JSON, so its rules for text apply from the start. */
+  errno = 0;
+  json_t *text = json_string(name);
+  MUON_CHECK(text || errno != ENOMEM, MUON_ERROR_MEMORY, "out of host memory for a name");
+  MUON_REQUIRE(text, "the name '%s' of %s is not UTF-8", name, what);
+  json_decref(text);
+  return MUON_OK;
+}
+
+muon_status muon_parameter_check(const muon_parameter *parameter) {
+  MUON_TRY(muon_name_check("a parameter", parameter->name));
   MUON_REQUIRE(check_description(parameter) == MUON_OK, "parameter '%s': %s", parameter->name,
                muon_error_buffer());
   return MUON_OK;
@@ -198,6 +211,27 @@ muon_box muon_box_part(int32_t dims, const muon_box *box, int64_t index, int64_t
   return part;
 }
 
+bool muon_strides_dense(int32_t dims, const int64_t *strides) {
+  for (int32_t d = 0; strides && d < dims; d++) {
+    if (strides[d] != 0) return false;
+  }
+  return true;
+}
+
+muon_status muon_tensor_check(const char *name, const char *role, int32_t dims, const muon_box *box,
+                              const muon_tensor *tensor, muon_dtype type, bool written) {
+  MUON_REQUIRE(tensor && tensor->data, "parameter '%s': its %s is NULL", name, role);
+  MUON_REQUIRE((uintptr_t)tensor->data % (uintptr_t)muon_dtype_bytes(type) == 0,
+               "parameter '%s': its %s is not aligned to one element", name, role);
+  if (muon_strides_dense(dims, tensor->strides)) return MUON_OK;
+  for (int32_t d = 0; d < dims; d++) {
+    MUON_REQUIRE(box->extent[d] == 1 || tensor->strides[d] >= (written ? 1 : 0),
+                 "parameter '%s': its %s has stride %ld in dimension %d", name, role,
+                 tensor->strides[d], d);
+  }
+  return MUON_OK;
+}
+
 muon_area muon_area_of_box(int32_t dims, const muon_box *box) {
   return (muon_area){.dims = dims, .run = box->extent[0], .period = box->extent[0], .bounds = *box};
 }
@@ -257,8 +291,7 @@ int64_t muon_patch_elements(const muon_patch *patch) {
 }
 
 muon_walk muon_patch_in_box(const muon_patch *patch, const muon_box *box, const int64_t *strides) {
-  bool dense = true;
-  for (int32_t d = 0; strides && d < patch->dims; d++) dense &= strides[d] == 0;
+  const bool dense = !strides || muon_strides_dense(patch->dims, strides);
   muon_walk walk = {0};
   int64_t dense_stride = 1;
   for (int32_t d = patch->dims - 1; d >= 0; d--) {

@@ -14,6 +14,8 @@ typedef struct muon_area {
   muon_box bounds;
 } muon_area;
 
+/* Refuses a name that is missing, too long or not UTF-8. `what` is, say, "a parameter". */
+muon_status muon_name_check(const char *what, const char *name);
 /* Refuses a description that is inconsistent or past a limit, and names the parameter. */
 muon_status muon_parameter_check(const muon_parameter *parameter);
 int64_t muon_parameter_stack(const muon_parameter *parameter); /* 0 if passive */
@@ -32,6 +34,13 @@ bool muon_box_intersect(int32_t dims, const muon_box *a, const muon_box *b, muon
 int32_t muon_box_longest(int32_t dims, const muon_box *box);
 /* Part `index` of `count` nearly equal parts along the longest side. It may be empty. */
 muon_box muon_box_part(int32_t dims, const muon_box *box, int64_t index, int64_t count);
+
+/* Whether `strides` is NULL or all zeros, which stands for dense and row-major. */
+bool muon_strides_dense(int32_t dims, const int64_t *strides);
+/* Refuses memory that cannot hold a nonempty box: NULL, misaligned, with a negative stride or, if
+ * it is `written`, with a stride of 0. The error names the parameter and the tensor's `role`. */
+muon_status muon_tensor_check(const char *name, const char *role, int32_t dims, const muon_box *box,
+                              const muon_tensor *tensor, muon_dtype type, bool written);
 
 muon_area muon_area_of_box(int32_t dims, const muon_box *box);
 int64_t muon_area_elements(const muon_area *area);

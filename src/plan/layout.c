@@ -39,7 +39,8 @@ static muon_status check_cover(const muon_entry *entry, int32_t axis) {
   for (int32_t i = 0; i < entry->shard_count; i++) {
     const muon_shard *a = &entry->shards[i];
     const int64_t end = a->box.offset[axis] + a->box.extent[axis];
-    for (int32_t j = i + 1; j < entry->shard_count && entry->shards[j].box.offset[axis] < end; j++) {
+    for (int32_t j = i + 1; j < entry->shard_count && entry->shards[j].box.offset[axis] < end;
+         j++) {
       muon_box common;
       MUON_REQUIRE(!muon_box_intersect(p->dims, &a->box, &entry->shards[j].box, &common),
                    "parameter '%s': pieces of ranks %d and %d partly overlap", p->name,
@@ -80,13 +81,15 @@ static muon_status find_shards(muon_entry *entry, muon_holding *holdings, int64_
   return check_cover(entry, axis);
 }
 
-static muon_status find_recipe(const muon_parameter *p, int32_t block, muon_device_kind device,
-                               muon_bytes *recipes, int32_t *index) {
+static muon_status find_recipe(const muon_parameter *p, int32_t block, muon_method preferred,
+                               muon_device_kind device, muon_bytes *recipes, int32_t *index) {
   int64_t rows = 0;
   int64_t cols = 0;
   muon_recipe recipe;
   muon_parameter_block_shape(p, block, &rows, &cols);
-  const muon_status status = muon_recipe_resolve(&p->method, device, rows, cols, &recipe);
+  muon_method_options options = p->method;
+  if (options.method == MUON_METHOD_AUTO) options.method = preferred;
+  const muon_status status = muon_recipe_resolve(&options, device, rows, cols, &recipe);
   MUON_CHECK(status == MUON_OK, status, "parameter '%s': %s", p->name, muon_error_buffer());
   const int64_t size = sizeof recipe;
   for (*index = 0; *index * size < recipes->size; ++*index) {
@@ -97,8 +100,8 @@ static muon_status find_recipe(const muon_parameter *p, int32_t block, muon_devi
   return muon_bytes_append(recipes, &recipe, size);
 }
 
-static muon_status list_matrices(muon_layout *layout, muon_device_kind device, muon_bytes *recipes) {
-  MUON_NEW(layout->matrices, layout->matrix_count);
+static muon_status list_matrices(const muon_layout *layout, const muon_method *preferred,
+                                 muon_device_kind device, muon_bytes *recipes) {
   for (int32_t e = 0; e < layout->entry_count; e++) {
     const muon_entry *entry = &layout->entries[e];
     const int32_t blocks = muon_parameter_blocks(&entry->parameter);
@@ -106,13 +109,25 @@ static muon_status list_matrices(muon_layout *layout, muon_device_kind device, m
     for (int32_t m = 0; m < entry->matrix_count; m++) {
       matrices[m] = (muon_matrix){.parameter = e, .block = m % blocks, .stack_index = m / blocks};
       if (m < blocks) {
-        MUON_TRY(find_recipe(&entry->parameter, m, device, recipes, &matrices[m].recipe));
+        const muon_method method =
+            preferred ? preferred[entry->first_matrix + m] : MUON_METHOD_AUTO;
+        MUON_TRY(find_recipe(&entry->parameter, m, method, device, recipes, &matrices[m].recipe));
       } else {
         matrices[m].recipe = matrices[m - blocks].recipe;
       }
     }
   }
   return MUON_OK;
+}
+
+muon_status muon_layout_resolve(muon_layout *layout, const muon_method *preferred,
+                                muon_device_kind device) {
+  muon_bytes recipes = {0};
+  const muon_status status = list_matrices(layout, preferred, device, &recipes);
+  free(layout->recipes);
+  layout->recipes = (muon_recipe *)recipes.data;
+  layout->recipe_count = recipes.size / (int64_t)sizeof(muon_recipe);
+  return status;
 }
 
 muon_status muon_layout_build(const muon_parameter *parameters, int64_t parameter_count,
@@ -132,18 +147,15 @@ muon_status muon_layout_build(const muon_parameter *parameters, int64_t paramete
     MUON_TRY(find_shards(entry, holdings + first, end - first, shards, layout->holders + first));
     shards += entry->shard_count;
     entry->first_matrix = layout->matrix_count;
-    entry->matrix_count = muon_parameter_stack(&parameters[e]) * muon_parameter_blocks(&parameters[e]);
+    entry->matrix_count =
+        muon_parameter_stack(&parameters[e]) * muon_parameter_blocks(&parameters[e]);
     layout->matrix_count += entry->matrix_count;
     MUON_REQUIRE(layout->matrix_count <= MUON_MAX_MATRICES,
                  "with parameter '%s' there are %ld matrices; the limit is %d", parameters[e].name,
                  layout->matrix_count, MUON_MAX_MATRICES);
   }
-
-  muon_bytes recipes = {0};
-  const muon_status status = list_matrices(layout, device, &recipes);
-  layout->recipes = (muon_recipe *)recipes.data;
-  layout->recipe_count = recipes.size / (int64_t)sizeof(muon_recipe);
-  return status;
+  MUON_NEW(layout->matrices, layout->matrix_count);
+  return muon_layout_resolve(layout, NULL, device);
 }
 
 void muon_layout_destroy(muon_layout *layout) {

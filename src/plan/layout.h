@@ -59,6 +59,10 @@ typedef struct muon_layout {
 muon_status muon_layout_build(const muon_parameter *parameters, int64_t parameter_count,
                               muon_holding *holdings, int64_t holding_count,
                               muon_device_kind device, muon_layout *layout);
+/* Chooses the recipes anew. `preferred`, if not NULL, has a method per matrix to take the place of
+ * MUON_METHOD_AUTO; a stack follows its first matrix. */
+muon_status muon_layout_resolve(muon_layout *layout, const muon_method *preferred,
+                                muon_device_kind device);
 void muon_layout_destroy(muon_layout *layout);
 
 /* The entry's index, or -1. */

@@ -73,6 +73,7 @@ muon_status muon_route_passive(const muon_route_args *args, int64_t round_elemen
 muon_status muon_route_order(muon_route *route, const int32_t *matrix_rounds);
 void muon_route_destroy(muon_route *route);
 
+const muon_recipe *muon_unit_recipe(const muon_route *route, const muon_unit *unit);
 muon_dtype muon_route_wire_type(const muon_route *route, int32_t parameter,
                                 muon_direction direction);
 /* Whether the segment has anything to move in that direction. */

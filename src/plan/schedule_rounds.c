@@ -43,7 +43,7 @@ int64_t muon_round_memory_total(const muon_round_memory *memory) {
   return 2 * memory->kept_bytes + memory->sum_bytes + memory->scratch_bytes;
 }
 
-static const muon_recipe *recipe_of(const muon_route *route, const muon_unit *unit) {
+const muon_recipe *muon_unit_recipe(const muon_route *route, const muon_unit *unit) {
   return &route->layout->recipes[route->layout->matrices[unit->matrix].recipe];
 }
 
@@ -57,7 +57,7 @@ static muon_round_memory larger(muon_round_memory a, muon_round_memory b) {
 static muon_round_memory with_unit(muon_round_memory memory, const muon_route *route,
                                    const muon_rounds_args *args, const muon_unit *unit,
                                    int64_t peers) {
-  const muon_recipe *recipe = recipe_of(route, unit);
+  const muon_recipe *recipe = muon_unit_recipe(route, unit);
   const muon_footprint after = muon_recipe_footprint(args->device, recipe, peers + 1);
   const int64_t elements = recipe->rows * recipe->cols;
   memory.kept_bytes += after.kept_bytes;
@@ -93,12 +93,13 @@ static int by_priority(const void *left, const void *right) {
   return MUON_COMPARE(a->unit, b->unit);
 }
 
-/* The costliest first, so that owners are in long rounds at the same time. Returns the total cost. */
+/* The costliest first, so that owners are in long rounds at the same time. Returns the total cost.
+ */
 static double fill_queue(const muon_route *route, bool backward, queued *queue) {
   double total = 0;
   for (int32_t u = 0; u < route->unit_count; u++) {
     const muon_unit *unit = &route->units[u];
-    const double cost = muon_recipe_flops(recipe_of(route, unit)).total;
+    const double cost = muon_recipe_flops(muon_unit_recipe(route, unit)).total;
     queue[u] = (queued){backward ? route->layout->entries[unit->parameter].first_piece : cost, cost,
                         route->layout->matrices[unit->matrix].recipe, u};
     total += cost;

@@ -62,7 +62,8 @@ static muon_status add_owned_shard(builder *b, muon_unit *unit, muon_segment seg
     segment.source = !direct && (entry->averaged || segment.peer == nearest);
     segment.adds = entry->averaged && h > 0;
     if (segment.peer == rank && direct) unit->direct_piece = segment.piece;
-    if (segment.peer != rank && segment.source) unit->wire_bytes += overlap * muon_dtype_bytes(wire);
+    if (segment.peer != rank && segment.source)
+      unit->wire_bytes += overlap * muon_dtype_bytes(wire);
     b->route->has_traffic |= segment.peer != rank;
     MUON_TRY(muon_bytes_append(&b->segments[MUON_OWNER], &segment, sizeof segment));
   }
@@ -148,7 +149,8 @@ static muon_status add_chunks(builder *b, int64_t round_elements, int64_t *loads
                                 .matrix = -1,
                                 .parameter = e,
                                 .round = (int32_t)(loads[owner] / round_elements)};
-        loads[owner] += muon_round_up(muon_box_elements(dims, &box), MUON_ALIGNMENT / sizeof(float));
+        loads[owner] +=
+            muon_round_up(muon_box_elements(dims, &box), MUON_ALIGNMENT / sizeof(float));
         b->route->rounds = (int32_t)muon_max(b->route->rounds, unit.round + 1);
         MUON_TRY(add_unit(b, unit, serial, owner));
       }

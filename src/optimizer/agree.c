@@ -1,0 +1,285 @@
+/* Frames rise through a tree to rank 0, which sends the result back down. A tree of point-to-point
+ * messages works over any link, and tells which ranks are missing when a deadline passes. */
+#include "optimizer/world.h"
+
+#include <stdio.h>
+#include <string.h>
+
+/* A parent must outwait its children, so that their report of who is missing reaches it. */
+enum { GRACE_MS = 1000 };
+
+muon_status muon_combine_append(muon_bytes *total, const muon_bytes *part, void *context) {
+  (void)context;
+  return muon_bytes_append(total, part->data, part->size);
+}
+
+muon_status muon_combine_or(muon_bytes *total, const muon_bytes *part, void *context) {
+  (void)context;
+  MUON_CHECK(total->size == part->size, MUON_ERROR_MISMATCH, "ranks pass different sizes");
+  unsigned char *bits = (unsigned char *)total->data;
+  for (int64_t i = 0; i < part->size; i++) bits[i] |= (unsigned char)part->data[i];
+  return MUON_OK;
+}
+
+muon_status muon_combine_equal(muon_bytes *total, const muon_bytes *part, void *context) {
+  (void)context;
+  MUON_CHECK(total->size == part->size && memcmp(total->data, part->data, (size_t)part->size) == 0,
+             MUON_ERROR_MISMATCH, "ranks pass different values");
+  return MUON_OK;
+}
+
+muon_status muon_world_break(muon_world *world, muon_status status) {
+  if (status != MUON_OK && !world->broken) {
+    world->broken = true;
+    snprintf(world->fault, sizeof world->fault, "%s", muon_last_error());
+  }
+  return status;
+}
+
+muon_status muon_world_ready(const muon_world *world, muon_call call) {
+  MUON_REQUIRE(world, "%s: the world is NULL", muon_call_name(call));
+  MUON_CHECK(!world->broken, MUON_ERROR_STATE, "%s: an earlier fault ended this world: %s",
+             muon_call_name(call), world->fault);
+  MUON_CHECK(!world->stepping, MUON_ERROR_STATE, "%s: a step is open; finish it first",
+             muon_call_name(call));
+  MUON_CHECK(world->info.rank < world->info.trainers, MUON_ERROR_STATE,
+             "%s: this is a service rank", muon_call_name(call));
+  return MUON_OK;
+}
+
+static muon_status exchange(muon_world *world, int32_t slot, muon_message *messages, int32_t count,
+                            muon_call call) {
+  MUON_TRY(muon_link_post(&world->link, slot, messages, count, call));
+  return muon_link_await(&world->link, slot, messages, count, world->timeout_ms, call);
+}
+
+muon_status muon_world_transfer(muon_world *world, muon_call call, muon_message message) {
+  world->agreement.up[0] = message;
+  return muon_world_break(world, exchange(world, MUON_SLOT_UP, world->agreement.up, 1, call));
+}
+
+static int32_t parent_of(int32_t rank) { return (rank - 1) / MUON_FAN_OUT; }
+static int32_t first_child(const muon_world *world) { return world->link.rank * MUON_FAN_OUT + 1; }
+
+static int32_t child_count(const muon_world *world) {
+  return (int32_t)muon_max(0, muon_min(MUON_FAN_OUT, world->link.size - first_child(world)));
+}
+
+static int64_t levels_below(const muon_world *world, int64_t rank) {
+  int64_t levels = 0;
+  for (; rank * MUON_FAN_OUT + 1 < world->link.size; rank = rank * MUON_FAN_OUT + 1) levels++;
+  return levels;
+}
+
+static bool travels_apart(const muon_frame *frame) {
+  return frame->status == MUON_OK && frame->payload_bytes > (int64_t)sizeof frame->text;
+}
+
+/* The first error stays. */
+static void frame_fail(muon_frame *frame, muon_status status, const char *cause) {
+  if (frame->status != MUON_OK || status == MUON_OK) return;
+  frame->status = (int32_t)status;
+  snprintf(frame->text, sizeof frame->text, "%s", cause);
+}
+
+static muon_status receive_payload(muon_world *world, int32_t slot, int32_t peer,
+                                   const muon_frame *frame, muon_bytes *payload) {
+  MUON_TRY(muon_bytes_resize(payload, frame->payload_bytes));
+  if (!travels_apart(frame)) {
+    memcpy(payload->data, frame->text, (size_t)frame->payload_bytes);
+    return MUON_OK;
+  }
+  muon_message *message = slot == MUON_SLOT_UP ? world->agreement.up : world->agreement.down;
+  *message = (muon_message){.data = payload->data, .bytes = payload->size, .peer = peer};
+  return exchange(world, slot, message, 1, (muon_call)frame->call);
+}
+
+static muon_status check_version(const muon_frame *frame, int32_t rank, int32_t own_rank) {
+  MUON_CHECK(strncmp(frame->version, MUON_VERSION, sizeof frame->version) == 0, MUON_ERROR_MISMATCH,
+             "rank %d runs muonshard %.31s, but rank %d runs %s", rank, frame->version, own_rank,
+             MUON_VERSION);
+  return MUON_OK;
+}
+
+static muon_status check_call(const muon_frame *own, const muon_frame *child) {
+  if (child->call == MUON_CALL_ANY) return MUON_OK;
+  MUON_CHECK(child->call == own->call, MUON_ERROR_MISMATCH,
+             "rank %d called %s, but rank %d called %s", own->rank, muon_call_name(own->call),
+             child->rank, muon_call_name(child->call));
+  MUON_CHECK(child->optimizer == own->optimizer, MUON_ERROR_MISMATCH,
+             "ranks %d and %d called %s on different optimizers", own->rank, child->rank,
+             muon_call_name(own->call));
+  return MUON_OK;
+}
+
+static muon_status fold(muon_agreement *a) {
+  muon_bytes *total = a->motion.payload;
+  if (a->part.size == 0 || !total) return MUON_OK;
+  if (total->size == 0) return muon_bytes_append(total, a->part.data, a->part.size);
+  const muon_status status = a->motion.combine(total, &a->part, a->motion.context);
+  MUON_CHECK(status == MUON_OK, status, "%s: %s", muon_call_name(a->motion.call),
+             muon_last_error());
+  return MUON_OK;
+}
+
+/* Only a failure of the link is returned. What the child got wrong goes into the frame. */
+static muon_status merge_child(muon_world *world, int32_t index) {
+  muon_agreement *a = &world->agreement;
+  const muon_frame *child = &a->children[index];
+  const int32_t rank = first_child(world) + index;
+  muon_status status = check_version(child, rank, world->link.rank);
+  if (status == MUON_OK) {
+    if (child->status == MUON_OK)
+      MUON_TRY(receive_payload(world, MUON_SLOT_UP, rank, child, &a->part));
+    frame_fail(&a->frame, (muon_status)child->status, child->text);
+    status = check_call(&a->frame, child);
+  }
+  if (status == MUON_OK && a->frame.status == MUON_OK) status = fold(a);
+  frame_fail(&a->frame, status, muon_last_error());
+  return MUON_OK;
+}
+
+static void seal(muon_agreement *a) {
+  const muon_bytes *payload = a->motion.payload;
+  a->frame.payload_bytes = payload && a->frame.status == MUON_OK ? payload->size : 0;
+  if (a->frame.payload_bytes > 0 && !travels_apart(&a->frame)) {
+    memcpy(a->frame.text, payload->data, (size_t)payload->size);
+  }
+}
+
+/* Sends the frame, and then the payload if it did not fit, to the children that have arrived. */
+static muon_status send_down(muon_world *world) {
+  muon_agreement *a = &world->agreement;
+  const muon_bytes *payload = a->motion.payload ? a->motion.payload : &a->part;
+  for (int turn = 0; turn < 1 + travels_apart(&a->frame); turn++) {
+    int32_t count = 0;
+    for (int32_t i = 0; i < child_count(world); i++) {
+      if (!a->arrived[i]) continue;
+      a->down[count++] =
+          (muon_message){.data = turn ? (void *)payload->data : &a->frame,
+                         .bytes = turn ? a->frame.payload_bytes : (int64_t)sizeof a->frame,
+                         .peer = first_child(world) + i,
+                         .send = true};
+    }
+    MUON_TRY(exchange(world, MUON_SLOT_DOWN, a->down, count, (muon_call)a->frame.call));
+  }
+  return MUON_OK;
+}
+
+static int64_t patience_ms(const muon_world *world, int64_t levels) {
+  return world->agreement.motion.call == MUON_CALL_ANY ? -1 : world->timeout_ms + GRACE_MS * levels;
+}
+
+static muon_status rise(muon_world *world, bool block) {
+  muon_agreement *a = &world->agreement;
+  const muon_link *link = &world->link;
+  const muon_call call = a->motion.call;
+  const int32_t children = child_count(world);
+  const int64_t timeout_ms = patience_ms(world, levels_below(world, first_child(world)));
+  MUON_TRY(muon_link_wait(link, MUON_SLOT_UP, a->up, children, block ? timeout_ms : 0, call));
+  for (int32_t i = 0; i < children; i++) a->arrived[i] = a->up[i].done;
+  if (!muon_messages_done(a->up, children)) {
+    return block ? muon_link_missing(a->up, children, world->timeout_ms, call) : MUON_OK;
+  }
+  for (int32_t i = 0; i < children; i++) MUON_TRY(merge_child(world, i));
+  seal(a);
+  a->stage = MUON_AGREE_FALLING;
+  if (link->rank == 0) return MUON_OK;
+
+  const int32_t parent = parent_of(link->rank);
+  a->up[0] =
+      (muon_message){.data = &a->frame, .bytes = sizeof a->frame, .peer = parent, .send = true};
+  a->down[0] = (muon_message){.data = &a->reply, .bytes = sizeof a->reply, .peer = parent};
+  MUON_TRY(muon_link_post(link, MUON_SLOT_UP, a->up, 1, call));
+  return muon_link_post(link, MUON_SLOT_DOWN, a->down, 1, call);
+}
+
+static muon_status await_parent(muon_world *world, int32_t slot, const muon_message *message) {
+  const muon_call call = world->agreement.motion.call;
+  const int64_t timeout_ms = patience_ms(world, levels_below(world, 0));
+  MUON_TRY(muon_link_wait(&world->link, slot, message, 1, timeout_ms, call));
+  MUON_CHECK(message->done, MUON_ERROR_TIMEOUT,
+             "%s: no answer within %g s from rank %d, which is missing or came late and waits for "
+             "another rank",
+             muon_call_name(call), (double)world->timeout_ms / 1000, message->peer);
+  return MUON_OK;
+}
+
+static muon_status receive_reply(muon_world *world) {
+  muon_agreement *a = &world->agreement;
+  const int32_t parent = parent_of(world->link.rank);
+  muon_bytes *payload = a->motion.payload ? a->motion.payload : &a->part;
+  MUON_TRY(await_parent(world, MUON_SLOT_UP, a->up));
+  if (travels_apart(&a->frame)) {
+    a->up[0] =
+        (muon_message){.data = payload->data, .bytes = payload->size, .peer = parent, .send = true};
+    MUON_TRY(muon_link_post(&world->link, MUON_SLOT_UP, a->up, 1, a->motion.call));
+    MUON_TRY(await_parent(world, MUON_SLOT_UP, a->up));
+  }
+  MUON_TRY(await_parent(world, MUON_SLOT_DOWN, a->down));
+  MUON_TRY(check_version(&a->reply, parent, world->link.rank));
+  a->frame = a->reply;
+  if (a->frame.status != MUON_OK) return MUON_OK;
+  return receive_payload(world, MUON_SLOT_DOWN, parent, &a->frame, payload);
+}
+
+static muon_status advance(muon_world *world, bool block) {
+  muon_agreement *a = &world->agreement;
+  if (a->stage == MUON_AGREE_RISING) MUON_TRY(rise(world, block));
+  if (a->stage == MUON_AGREE_RISING) return MUON_OK;
+  if (world->link.rank > 0) {
+    bool replied = true;
+    if (!block) {
+      MUON_TRY(muon_link_poll(&world->link, MUON_SLOT_DOWN, a->down, 1, a->motion.call, &replied));
+    }
+    if (!replied) return MUON_OK;
+    MUON_TRY(receive_reply(world));
+  }
+  a->stage = MUON_AGREE_IDLE;
+  return send_down(world);
+}
+
+muon_status muon_agree_start(muon_world *world, const muon_motion *motion) {
+  muon_agreement *a = &world->agreement;
+  MUON_CHECK(!world->broken, motion->status ? motion->status : MUON_ERROR_STATE, "%s",
+             world->fault);
+  a->motion = *motion;
+  a->frame = (muon_frame){.version = MUON_VERSION,
+                          .call = (int32_t)motion->call,
+                          .optimizer = motion->optimizer,
+                          .rank = world->link.rank};
+  if (motion->status != MUON_OK && world->link.size > 1) {
+    muon_error_set("rank %d: %s", world->link.rank, muon_last_error());
+  }
+  frame_fail(&a->frame, motion->status, muon_last_error());
+  for (int32_t i = 0; i < child_count(world); i++) {
+    a->arrived[i] = false;
+    a->up[i] = (muon_message){
+        .data = &a->children[i], .bytes = sizeof a->children[i], .peer = first_child(world) + i};
+  }
+  a->stage = MUON_AGREE_RISING;
+  return muon_world_break(
+      world, muon_link_post(&world->link, MUON_SLOT_UP, a->up, child_count(world), motion->call));
+}
+
+muon_status muon_agree_advance(muon_world *world, bool block, bool *done) {
+  muon_agreement *a = &world->agreement;
+  const muon_status status = muon_world_break(world, advance(world, block));
+  if (status == MUON_ERROR_TIMEOUT && a->stage == MUON_AGREE_RISING) {
+    /* The ranks that did arrive learn who is missing, if the link still works. */
+    a->frame.status = MUON_OK;
+    frame_fail(&a->frame, status, world->fault);
+    (void)send_down(world);
+  }
+  MUON_CHECK(status == MUON_OK, status, "%s", world->fault);
+  *done = a->stage == MUON_AGREE_IDLE;
+  if (!*done || a->frame.status == MUON_OK) return MUON_OK;
+  const muon_status agreed = MUON_FAIL((muon_status)a->frame.status, "%s", a->frame.text);
+  return agreed == MUON_ERROR_TIMEOUT ? muon_world_break(world, agreed) : agreed;
+}
+
+muon_status muon_agree(muon_world *world, const muon_motion *motion) {
+  bool done = false;
+  MUON_TRY(muon_agree_start(world, motion));
+  return muon_agree_advance(world, true, &done);
+}

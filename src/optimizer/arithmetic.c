@@ -1,0 +1,81 @@
+/* Hands a round's matrices to their methods, in batches of one recipe. */
+#include "optimizer/step.h"
+
+/* A direct unit is one patch, whose runs are either a single one or single elements. */
+static muon_view direct_view(const muon_optimizer *optimizer, const muon_unit *unit) {
+  const muon_local *local = &optimizer->locals[unit->direct_piece];
+  const muon_dtype type = optimizer->layout.entries[unit->parameter].parameter.gradient_type;
+  muon_patch patches[MUON_MAX_PATCHES];
+  muon_area_patches(&unit->area, &local->box, patches);
+  muon_walk walk = muon_patch_in_box(patches, &local->box, local->gradient.tensor.strides);
+  if (patches->extent[0] > 1) walk.strides[patches->axis + 1] = walk.strides[0];
+  return (muon_view){(char *)local->gradient.tensor.data + walk.offset * muon_dtype_bytes(type),
+                     type, walk.strides[patches->dims - 1], walk.strides[patches->dims]};
+}
+
+static muon_job job_of(const muon_optimizer *optimizer, int32_t index) {
+  const muon_unit *unit = &optimizer->matrices.route.units[index];
+  const muon_place *place = &optimizer->matrices.places[index];
+  const muon_group *group = &optimizer->standings[unit->parameter].group;
+  const int64_t cols = muon_unit_recipe(&optimizer->matrices.route, unit)->cols;
+  muon_job job = {.gradient = {place->sum, MUON_F32, cols, 1},
+                  .gradient_scale = (float)optimizer->verdict.gradient_scale,
+                  .beta = (float)group->momentum,
+                  .one_minus_beta = (float)(1 - group->momentum),
+                  .eps = (float)group->eps,
+                  .nesterov = group->nesterov,
+                  .momentum = place->momentum,
+                  .state = place->state,
+                  .update = {place->result, MUON_F16, cols, 1}};
+  if (unit->direct_piece >= 0) job.gradient = direct_view(optimizer, unit);
+  return job;
+}
+
+static void list_batches(muon_optimizer *optimizer, int32_t round, muon_bay *bay) {
+  const muon_route *route = &optimizer->matrices.route;
+  muon_batch *batch = NULL;
+  int64_t jobs = 0;
+  bay->batch_count = 0;
+  for (int64_t i = route->order_start[round]; i < route->order_start[round + 1]; i++) {
+    const muon_unit *unit = &route->units[route->order[i]];
+    if (!optimizer->standings[unit->parameter].active) continue;
+    const muon_recipe *recipe = muon_unit_recipe(route, unit);
+    if (!batch || batch->recipe != recipe) {
+      batch = &bay->batches[bay->batch_count++];
+      *batch = (muon_batch){.recipe = recipe,
+                            .jobs = &bay->jobs[jobs],
+                            .scratch = optimizer->scratch,
+                            .flags = &bay->flags[jobs],
+                            .event = batch->event};
+    }
+    bay->jobs[jobs++] = job_of(optimizer, route->order[i]);
+    batch->count++;
+  }
+}
+
+muon_status muon_round_start(muon_optimizer *optimizer, int32_t round) {
+  muon_bay *bay = &optimizer->bays[round % 2];
+  muon_phase_enter(optimizer, MUON_PHASE_ORTHOGONALIZE);
+  list_batches(optimizer, round, bay);
+  int64_t used = optimizer->update_bytes[round];
+  for (muon_batch *batch = bay->batches; batch < bay->batches + bay->batch_count; batch++) {
+    batch->kept = bay->kept + used;
+    used += muon_recipe_footprint(optimizer->device, batch->recipe, batch->count).kept_bytes;
+    MUON_TRY(muon_batch_start(optimizer->device, batch));
+    optimizer->stats.orthogonalized += batch->count;
+    optimizer->stats.flops += (double)batch->count * muon_recipe_flops(batch->recipe).total;
+  }
+  return MUON_OK;
+}
+
+muon_status muon_round_finish(muon_optimizer *optimizer, int32_t round) {
+  const muon_bay *bay = &optimizer->bays[round % 2];
+  muon_outcome outcome = {0};
+  muon_phase_enter(optimizer, MUON_PHASE_ORTHOGONALIZE);
+  for (const muon_batch *batch = bay->batches; batch < bay->batches + bay->batch_count; batch++) {
+    MUON_TRY(muon_batch_finish(optimizer->device, batch, optimizer->world->timeout_ms, &outcome));
+  }
+  optimizer->stats.redone += outcome.redone;
+  optimizer->stats.dropped += outcome.dropped;
+  return MUON_OK;
+}

@@ -1,0 +1,262 @@
+/* Opens each rank's device, and the link that moves its memory. */
+#include "optimizer/setup.h"
+
+#include <math.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* What a rank tells the others about its device. The payload has one per rank, and then the NCCL
+ * library of rank 0. */
+typedef struct seat {
+  muon_device_kind device;
+  int32_t threads;
+  int32_t nccl_version;
+  muon_gpu_id gpu;
+  double speed;
+  int64_t state_cap_bytes;
+} seat;
+
+static seat *seats_of(const muon_setup *setup) { return (seat *)setup->payload.data; }
+
+static muon_nccl_library *library_of(const muon_setup *setup) {
+  return (muon_nccl_library *)(seats_of(setup) + setup->world->link.size);
+}
+
+static bool is_service(const muon_world *world) { return world->info.rank >= world->info.trainers; }
+
+static bool wants_nccl(const muon_optimizer *optimizer) {
+  return optimizer->settings.device == MUON_DEVICE_CUDA &&
+         optimizer->settings.transport == MUON_TRANSPORT_AUTO && optimizer->world->link.size > 1;
+}
+
+/* Trainers and service ranks take turns on a node's processors, unless the settings overlap them.
+ */
+static int32_t share_of_processors(const muon_optimizer *optimizer) {
+  const muon_world *world = optimizer->world;
+  const muon_citizen *own = &world->citizens[world->info.rank];
+  const muon_settings *settings = &optimizer->settings;
+  const bool overlap = settings->delay || settings->early || settings->mixed;
+  int32_t rivals = 0;
+  for (const muon_citizen *c = world->citizens; c < world->citizens + world->link.size; c++) {
+    rivals += c->node == own->node && c->processors == own->processors &&
+              (overlap || c->service == own->service);
+  }
+  cpu_set_t processors;
+  if (rivals <= 1 || sched_getaffinity(0, sizeof processors, &processors) != 0) return 0;
+  return (int32_t)muon_max(1, CPU_COUNT(&processors) / rivals);
+}
+
+static muon_status check_resources(const muon_resources *r) {
+  MUON_REQUIRE(r->threads >= 0, "threads is %d; it must not be negative", r->threads);
+  MUON_REQUIRE(isfinite(r->speed) && r->speed >= 0, "speed is %g; it must be positive", r->speed);
+  MUON_REQUIRE(r->state_cap_bytes >= 0, "state_cap_bytes is %ld; it must not be negative",
+               r->state_cap_bytes);
+  MUON_REQUIRE(!r->allocator.allocate == !r->allocator.release,
+               "the allocator needs both allocate() and release()");
+  return MUON_OK;
+}
+
+static muon_status open_device(muon_setup *setup, muon_device_kind kind) {
+  muon_optimizer *optimizer = setup->optimizer;
+  muon_resources *resources = &setup->resources;
+  MUON_TRY(check_resources(resources));
+  if (resources->threads == 0 && !getenv("OMP_NUM_THREADS")) {
+    resources->threads = share_of_processors(optimizer);
+  }
+  MUON_TRY(muon_device_open(kind, resources, &optimizer->device));
+  muon_device *device = optimizer->device;
+  optimizer->pass.device = device;
+  optimizer->stats.threads = device->threads;
+  MUON_TRY(device->table->use_stream(device, NULL));
+  MUON_TRY(device->table->event_create(device, &optimizer->event));
+
+  seat *own = &seats_of(setup)[setup->world->info.rank];
+  own->device = kind;
+  own->threads = device->threads;
+  own->speed = resources->speed > 0 ? resources->speed : 1;
+  own->state_cap_bytes = resources->state_cap_bytes;
+  if (kind != MUON_DEVICE_CUDA) return MUON_OK;
+  const muon_cuda_module *cuda = NULL;
+  MUON_TRY(muon_module_open("cuda", MUON_ERROR_DEVICE, (const void **)&cuda));
+  MUON_TRY(cuda->identify(resources->gpu, &own->gpu));
+  if (!wants_nccl(optimizer)) return MUON_OK;
+
+  muon_nccl_library library = {0};
+  MUON_TRY(muon_module_open("nccl", MUON_ERROR_TRANSPORT, (const void **)&optimizer->nccl));
+  MUON_TRY(
+      optimizer->nccl->load(is_service(setup->world) ? library_of(setup)->path : NULL, &library));
+  own->nccl_version = library.version;
+  if (setup->world->info.rank == 0) *library_of(setup) = library;
+  return MUON_OK;
+}
+
+muon_status muon_setup_trainer_device(muon_setup *setup) {
+  setup->holdings = setup->payload;
+  setup->payload = (muon_bytes){0};
+  const int64_t bytes =
+      setup->world->link.size * (int64_t)sizeof(seat) + (int64_t)sizeof(muon_nccl_library);
+  MUON_TRY(muon_bytes_resize(&setup->payload, bytes));
+  memset(setup->payload.data, 0, (size_t)bytes);
+  return is_service(setup->world) ? MUON_OK : open_device(setup, setup->optimizer->settings.device);
+}
+
+static bool same_gpu(const muon_gpu_id *a, const muon_gpu_id *b) {
+  return memcmp(a, b, sizeof *a) == 0;
+}
+
+/* A node's service ranks take, in order, the visible GPUs that no trainer has. Under a mask that
+ * shows each rank its own GPU, that wraps around to it. */
+static muon_status find_free_gpu(const muon_setup *setup, int32_t *gpu) {
+  const muon_cuda_module *cuda = NULL;
+  int32_t count = 0;
+  MUON_TRY(muon_module_open("cuda", MUON_ERROR_DEVICE, (const void **)&cuda));
+  MUON_TRY(cuda->count(&count));
+  enum { MOST_GPUS = 256 };
+  int32_t unused[MOST_GPUS];
+  int32_t unused_count = 0;
+  for (int32_t g = 0; g < muon_min(count, MOST_GPUS); g++) {
+    muon_gpu_id id;
+    MUON_TRY(cuda->identify(g, &id));
+    bool taken = false;
+    for (int32_t r = 0; r < setup->world->info.trainers; r++) {
+      taken |= same_gpu(&id, &seats_of(setup)[r].gpu);
+    }
+    if (!taken) unused[unused_count++] = g;
+  }
+  const int32_t turn = setup->world->info.local_rank;
+  *gpu = unused_count > 0 ? unused[turn % unused_count] : turn % count;
+  return MUON_OK;
+}
+
+muon_status muon_setup_service_device(muon_setup *setup) {
+  if (!is_service(setup->world)) return MUON_OK;
+  const muon_settings *settings = &setup->optimizer->settings;
+  if (settings->device != MUON_DEVICE_CUDA) {
+    return open_device(setup, setup->on_cpu ? MUON_DEVICE_CPU : settings->device);
+  }
+  if (setup->on_cpu) {
+    MUON_REQUIRE(settings->transport == MUON_TRANSPORT_STAGED,
+                 "a service on the CPU needs the trainers to ask for the staged transport");
+    return open_device(setup, MUON_DEVICE_CPU);
+  }
+  const muon_status status = find_free_gpu(setup, &setup->resources.gpu);
+  MUON_CHECK(status == MUON_OK, status,
+             "the trainers use CUDA, but this service rank has no GPU, and computes on the CPU "
+             "only if asked to: %s",
+             muon_last_error());
+  return open_device(setup, MUON_DEVICE_CUDA);
+}
+
+/* Each rank checks its own seat against all others. */
+static muon_status check_gpu(const muon_setup *setup) {
+  const seat *seats = seats_of(setup);
+  const int32_t rank = setup->world->info.rank;
+  if (seats[rank].device != MUON_DEVICE_CUDA) return MUON_OK;
+  MUON_CHECK(seats[rank].nccl_version == seats[0].nccl_version, MUON_ERROR_MISMATCH,
+             "this rank has NCCL %d, but rank 0 has %d, from %s", seats[rank].nccl_version,
+             seats[0].nccl_version, library_of(setup)->path);
+  for (int32_t r = 0; r < rank && !setup->optimizer->settings.share_gpus; r++) {
+    MUON_REQUIRE(!same_gpu(&seats[r].gpu, &seats[rank].gpu),
+                 "ranks %d and %d use the same GPU; give each its own, or set share_gpus and the "
+                 "staged transport",
+                 r, rank);
+  }
+  return MUON_OK;
+}
+
+muon_status muon_setup_members(muon_setup *setup, muon_device_kind *owners_device) {
+  const muon_world *world = setup->world;
+  const seat *seats = seats_of(setup);
+  MUON_TRY(check_gpu(setup));
+  MUON_NEW(setup->optimizer->members, world->link.size);
+  *owners_device = seats[world->link.size - 1].device;
+  for (int32_t r = 0; r < world->link.size; r++) {
+    const muon_citizen *citizen = &world->citizens[r];
+    const bool may_own = citizen->service || setup->optimizer->settings.mixed;
+    MUON_CHECK(!may_own || seats[r].device == *owners_device, MUON_ERROR_MISMATCH,
+               "ranks %d and %d would own matrices on different kinds of device", r,
+               world->link.size - 1);
+    setup->optimizer->members[r] = (muon_member){citizen->node, citizen->service, seats[r].threads,
+                                                 seats[r].speed, seats[r].state_cap_bytes};
+  }
+  return MUON_OK;
+}
+
+muon_status muon_setup_invitation(muon_setup *setup) {
+  const muon_optimizer *optimizer = setup->optimizer;
+  setup->payload.size = 0;
+  if (!setup->has_traffic || !wants_nccl(optimizer) || setup->world->info.rank > 0) return MUON_OK;
+  muon_nccl_ticket ticket;
+  MUON_TRY(optimizer->nccl->invite(&ticket));
+  return muon_bytes_append(&setup->payload, &ticket, sizeof ticket);
+}
+
+muon_status muon_setup_link(muon_setup *setup) {
+  muon_optimizer *optimizer = setup->optimizer;
+  const muon_world *world = setup->world;
+  setup->payload.size = 0;
+  optimizer->link = (muon_link){.rank = world->link.rank, .size = world->link.size};
+  if (!setup->has_traffic) return MUON_OK;
+  if (wants_nccl(optimizer)) {
+    optimizer->link_kind = MUON_LINK_NCCL;
+    return optimizer->nccl->open((const muon_nccl_ticket *)setup->payload.data, optimizer->device,
+                                 world->timeout_ms, &optimizer->link);
+  }
+  if (optimizer->settings.transport == MUON_TRANSPORT_AUTO ||
+      optimizer->device->kind == MUON_DEVICE_CPU) {
+    optimizer->link_kind = MUON_LINK_HOST;
+    optimizer->link = world->link;
+    return MUON_OK;
+  }
+  int64_t slot_bytes[MUON_LINK_SLOTS];
+  for (int s = 0; s < MUON_LINK_SLOTS; s++) slot_bytes[s] = optimizer->slots[s].bytes;
+  optimizer->link_kind = MUON_LINK_STAGED;
+  return muon_staging_open(&world->link, optimizer->device, slot_bytes, world->timeout_ms,
+                           &optimizer->link);
+}
+
+static muon_status greet(muon_optimizer *optimizer, muon_call call, bool *peers) {
+  const muon_route *routes[] = {&optimizer->matrices.route, &optimizer->passive.route};
+  for (int r = 0; r < 2; r++) {
+    for (int side = 0; side < 2; side++) {
+      for (int64_t i = 0; i < routes[r]->segment_count[side]; i++) {
+        peers[routes[r]->segments[side][i].peer] = true;
+      }
+    }
+  }
+  muon_slot *slot = &optimizer->slots[MUON_SLOT_GATHER];
+  int32_t count = 0;
+  for (int32_t peer = 0; peer < optimizer->link.size; peer++) {
+    for (int send = 0; send < 2 && peers[peer] && peer != optimizer->link.rank; send++, count++) {
+      slot->messages[count] =
+          (muon_message){.data = slot->buffer + count, .bytes = 1, .peer = peer, .send = send};
+    }
+  }
+  MUON_TRY(muon_link_post(&optimizer->link, MUON_SLOT_GATHER, slot->messages, count, call));
+  return muon_link_await(&optimizer->link, MUON_SLOT_GATHER, slot->messages, count,
+                         optimizer->world->timeout_ms, call);
+}
+
+/* Links connect two ranks on first use, and wait for the peer to do so. That must not be in a step.
+ */
+muon_status muon_setup_greeting(muon_setup *setup) {
+  bool *peers = muon_allocate(setup->world->link.size, sizeof *peers);
+  const muon_status status =
+      peers ? greet(setup->optimizer, setup->call, peers) : MUON_ERROR_MEMORY;
+  free(peers);
+  return setup->has_traffic ? muon_world_break(setup->world, status) : status;
+}
+
+void muon_link_close(muon_optimizer *optimizer) {
+  const bool faulted = optimizer->world->broken;
+  if (optimizer->link_kind == MUON_LINK_NCCL) optimizer->nccl->close(&optimizer->link, faulted);
+  if (optimizer->link_kind == MUON_LINK_STAGED) muon_staging_close(&optimizer->link, faulted);
+  optimizer->link_kind = MUON_LINK_NONE;
+}
+
+const char *muon_transport_name(const muon_optimizer *optimizer) {
+  if (!optimizer || optimizer->link_kind == MUON_LINK_NONE) return "none";
+  if (optimizer->link_kind == MUON_LINK_HOST) return optimizer->world->mpi ? "mpi" : "link";
+  return optimizer->link_kind == MUON_LINK_NCCL ? "nccl" : "staged";
+}

@@ -1,0 +1,248 @@
+/* Checks a rank's pieces, and spreads their descriptions to all ranks. */
+#include "optimizer/setup.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* A parameter without its pointers. The split's sizes, the coefficients and the name follow it.
+ * Lists of records are sorted by name, and equal descriptions have equal bytes. */
+typedef struct record {
+  int64_t bytes;
+  int64_t size_count;
+  muon_parameter parameter;
+} record;
+
+static muon_parameter decode(const record *r) {
+  muon_parameter p = r->parameter;
+  const int64_t *sizes = (const int64_t *)(r + 1);
+  const float *coefficients = (const float *)(sizes + r->size_count);
+  p.split.sizes = r->size_count ? sizes : NULL;
+  p.method.coefficients = p.method.coefficient_count ? coefficients : NULL;
+  p.name = (const char *)(coefficients + 3 * (int64_t)p.method.coefficient_count);
+  return p;
+}
+
+/* Field by field, so that neither padding nor ignored values reach the record. */
+static void fill_record(const muon_parameter *p, record *r) {
+  muon_parameter *q = &r->parameter;
+  memset(r, 0, sizeof *r);
+  q->dims = p->dims;
+  memcpy(q->shape, p->shape, (size_t)p->dims * sizeof *p->shape);
+  q->gradient_type = p->gradient_type;
+  q->cut = p->cut;
+  q->partial = p->partial;
+  if (p->cut == MUON_CUT_PASSIVE) return;
+  q->weight_type = p->weight_type;
+  q->transposed = p->transposed;
+  q->scale = p->scale;
+  q->method.method = p->method.method;
+  q->method.steps = p->method.steps;
+  q->method.coefficient_count = p->method.coefficient_count;
+  q->method.tolerance = p->method.tolerance;
+  q->method.spectral = p->method.spectral;
+  q->method.spectral_argument = p->method.spectral_argument;
+  if (p->split.blocks <= 1) return;
+  q->split.blocks = p->split.blocks;
+  q->split.axis = p->split.axis;
+  q->split.interleaved = p->split.interleaved;
+  r->size_count = p->split.sizes ? p->split.blocks : 0;
+}
+
+static muon_status encode(const muon_parameter *p, muon_bytes *list) {
+  record r;
+  fill_record(p, &r);
+  const int64_t size_bytes = r.size_count * (int64_t)sizeof(int64_t);
+  const int64_t coefficient_bytes =
+      r.parameter.method.coefficient_count * (int64_t)sizeof(float[3]);
+  const int64_t name_bytes = (int64_t)strlen(p->name);
+  const int64_t used = (int64_t)sizeof r + size_bytes + coefficient_bytes + name_bytes;
+  const char zeros[sizeof(int64_t)] = {0};
+  r.bytes = muon_round_up(used + 1, sizeof zeros);
+  MUON_TRY(muon_bytes_append(list, &r, sizeof r));
+  MUON_TRY(muon_bytes_append(list, p->split.sizes, size_bytes));
+  MUON_TRY(muon_bytes_append(list, p->method.coefficients, coefficient_bytes));
+  MUON_TRY(muon_bytes_append(list, p->name, name_bytes));
+  return muon_bytes_append(list, zeros, r.bytes - used);
+}
+
+static muon_status check_alike(const record *a, const record *b) {
+  if (a->bytes == b->bytes && memcmp((const char *)a, (const char *)b, (size_t)a->bytes) == 0) {
+    return MUON_OK;
+  }
+  const muon_parameter *p = &a->parameter;
+  const muon_parameter *q = &b->parameter;
+  const char *what = "cut, split, scale or method";
+  if (p->partial != q->partial) what = "kind of gradients, reduced or partial";
+  if (p->weight_type != q->weight_type || p->gradient_type != q->gradient_type) what = "types";
+  if (memcmp(p->shape, q->shape, sizeof p->shape) != 0) what = "shape";
+  return MUON_FAIL(MUON_ERROR_MISMATCH, "pieces of parameter '%s' differ in its %s", decode(a).name,
+                   what);
+}
+
+static const record *record_at(const muon_bytes *list, int64_t offset) {
+  return offset < list->size ? (const record *)(list->data + offset) : NULL;
+}
+
+static muon_status merge(const muon_bytes *left, const muon_bytes *right, muon_bytes *merged) {
+  for (int64_t i = 0, j = 0; i < left->size || j < right->size;) {
+    const record *a = record_at(left, i);
+    const record *b = record_at(right, j);
+    const int order = !a ? 1 : !b ? -1 : strcmp(decode(a).name, decode(b).name);
+    if (order == 0) MUON_TRY(check_alike(a, b));
+    const record *next = order <= 0 ? a : b;
+    if (!next) break;
+    MUON_TRY(muon_bytes_append(merged, next, next->bytes));
+    if (order <= 0) i += next->bytes;
+    if (order >= 0) j += next->bytes;
+  }
+  return MUON_OK;
+}
+
+muon_status muon_parameters_combine(muon_bytes *total, const muon_bytes *part, void *context) {
+  (void)context;
+  muon_bytes merged = {0};
+  const muon_status status = merge(total, part, &merged);
+  free(total->data);
+  *total = merged;
+  return status;
+}
+
+static muon_box box_of(const muon_piece *piece) {
+  const int32_t dims = piece->parameter.dims;
+  muon_box box = muon_box_whole(dims, piece->whole ? piece->parameter.shape : piece->box.extent);
+  if (!piece->whole) memcpy(box.offset, piece->box.offset, (size_t)dims * sizeof *box.offset);
+  return box;
+}
+
+static bool has_weight(const muon_parameter *parameter, const muon_box *box) {
+  return parameter->cut != MUON_CUT_PASSIVE && muon_box_elements(parameter->dims, box) > 0;
+}
+
+muon_status muon_weight_check(const muon_parameter *parameter, const muon_box *box,
+                              const muon_tensor *weight) {
+  if (!has_weight(parameter, box)) return MUON_OK;
+  return muon_tensor_check(parameter->name, "weight", parameter->dims, box, weight,
+                           parameter->weight_type, true);
+}
+
+static muon_status check_piece(const muon_piece *piece) {
+  const muon_parameter *p = &piece->parameter;
+  MUON_TRY(muon_parameter_check(p));
+  const muon_box box = box_of(piece);
+  MUON_TRY(muon_box_check(p->name, p->dims, p->shape, &box));
+  MUON_REQUIRE(piece->group >= 0, "parameter '%s': its group is %d", p->name, piece->group);
+  return muon_weight_check(p, &box, &piece->weight);
+}
+
+static int by_address(const void *left, const void *right, void *context) {
+  const muon_piece *pieces = context;
+  return MUON_COMPARE((uintptr_t)pieces[*(const int32_t *)left].weight.data,
+                      (uintptr_t)pieces[*(const int32_t *)right].weight.data);
+}
+
+static int by_name(const void *left, const void *right, void *context) {
+  const muon_piece *pieces = context;
+  return strcmp(pieces[*(const int32_t *)left].parameter.name,
+                pieces[*(const int32_t *)right].parameter.name);
+}
+
+/* The bytes from a weight's first element on that are all its own. Strided weights may interleave.
+ */
+static uintptr_t solid_bytes(const muon_piece *piece) {
+  const muon_parameter *p = &piece->parameter;
+  const muon_box box = box_of(piece);
+  int64_t solid = 1;
+  for (int32_t turn = 0; turn < p->dims; turn++) {
+    for (int32_t d = 0; d < p->dims; d++) {
+      if (piece->weight.strides[d] == solid) solid *= box.extent[d];
+    }
+  }
+  if (muon_strides_dense(p->dims, piece->weight.strides)) solid = muon_box_elements(p->dims, &box);
+  return (uintptr_t)(solid * muon_dtype_bytes(p->weight_type));
+}
+
+static muon_status check_storage(const muon_piece *pieces, int32_t *order, int64_t count) {
+  qsort_r(order, (size_t)count, sizeof *order, by_address, (void *)pieces);
+  const muon_piece *previous = NULL;
+  for (int64_t i = 0; i < count; i++) {
+    const muon_piece *piece = &pieces[order[i]];
+    const muon_box box = box_of(piece);
+    if (!has_weight(&piece->parameter, &box)) continue;
+    MUON_REQUIRE(!previous || (uintptr_t)piece->weight.data - (uintptr_t)previous->weight.data >=
+                                  solid_bytes(previous),
+                 "the weights of '%s' and '%s' share storage; register a tied weight once",
+                 previous->parameter.name, piece->parameter.name);
+    previous = piece;
+  }
+  return MUON_OK;
+}
+
+static muon_status list_parameters(const muon_piece *pieces, int32_t *order, int64_t count,
+                                   muon_bytes *list) {
+  qsort_r(order, (size_t)count, sizeof *order, by_name, (void *)pieces);
+  int64_t last = 0;
+  for (int64_t i = 0; i < count; i++) {
+    const int64_t start = list->size;
+    MUON_TRY(encode(&pieces[order[i]].parameter, list));
+    if (i > 0 && by_name(&order[i - 1], &order[i], (void *)pieces) == 0) {
+      MUON_TRY(check_alike(record_at(list, last), record_at(list, start)));
+      list->size = start;
+    } else {
+      last = start;
+    }
+  }
+  return MUON_OK;
+}
+
+muon_status muon_setup_parameters(muon_setup *setup) {
+  const int64_t count = setup->piece_count;
+  MUON_REQUIRE(count >= 0 && count <= MUON_MAX_PIECES, "there are %ld pieces; the limit is %d",
+               count, MUON_MAX_PIECES);
+  MUON_REQUIRE(count == 0 || setup->pieces, "the array of pieces is NULL");
+  for (int64_t i = 0; i < count; i++) MUON_TRY(check_piece(&setup->pieces[i]));
+  int32_t *order = NULL;
+  MUON_NEW(order, count);
+  for (int32_t i = 0; i < count; i++) order[i] = i;
+  setup->payload.size = 0;
+  muon_status status = check_storage(setup->pieces, order, count);
+  if (status == MUON_OK) status = list_parameters(setup->pieces, order, count, &setup->payload);
+  free(order);
+  return status;
+}
+
+static int name_against_parameter(const void *name, const void *parameter) {
+  return strcmp(name, ((const muon_parameter *)parameter)->name);
+}
+
+static muon_status decode_all(const muon_bytes *list, muon_setup *setup) {
+  for (int64_t at = 0; at < list->size; at += record_at(list, at)->bytes) setup->parameter_count++;
+  MUON_NEW(setup->parameters, setup->parameter_count);
+  for (int64_t at = 0, i = 0; at < list->size; at += record_at(list, at)->bytes) {
+    setup->parameters[i++] = decode(record_at(list, at));
+  }
+  return MUON_OK;
+}
+
+muon_status muon_setup_pieces(muon_setup *setup) {
+  muon_optimizer *optimizer = setup->optimizer;
+  optimizer->descriptions = setup->payload;
+  setup->payload = (muon_bytes){0};
+  MUON_TRY(decode_all(&optimizer->descriptions, setup));
+  MUON_NEW(optimizer->locals, setup->piece_count);
+  optimizer->local_count = setup->piece_count;
+  for (int32_t i = 0; i < setup->piece_count; i++) {
+    const muon_piece *piece = &setup->pieces[i];
+    const muon_parameter *known =
+        bsearch(piece->parameter.name, setup->parameters, (size_t)setup->parameter_count,
+                sizeof *known, name_against_parameter);
+    const muon_holding holding = {(int32_t)(known - setup->parameters), setup->world->link.rank, i,
+                                  box_of(piece)};
+    optimizer->locals[i] = (muon_local){.parameter = holding.parameter,
+                                        .group = piece->group,
+                                        .box = holding.box,
+                                        .weight = piece->weight};
+    if (muon_box_elements(piece->parameter.dims, &holding.box) == 0) continue;
+    MUON_TRY(muon_bytes_append(&setup->payload, &holding, sizeof holding));
+  }
+  return MUON_OK;
+}
