@@ -96,7 +96,7 @@ def alone():
 
 
 def assert_same_weights(model, reference):
-    """In bits for Muon's matrices on the CPU. AdamW's kernel rounds its vectors' tails otherwise."""
+    """In bits for matrices on the CPU. AdamW's kernel rounds a vector's tail in another way."""
     rows = muonshard.param_groups(reference).rows
     for row, actual in zip(rows, weights_of(model), strict=True):
         exact = row.options["algorithm"] == "muon" and actual.is_cpu

@@ -1,0 +1,83 @@
+"""Measures what Python adds to a step: all of step(), less the time inside the library's calls.
+
+PYTHONPATH=src/python python tests/bench/overhead.py [--device cuda]
+"""
+
+import argparse
+import statistics
+import sys
+import time
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+import muonshard
+from muonshard import _engine
+
+MOST_SHARE = 0.03
+MOST_MICROSECONDS = 2.0
+SMALL = 5000
+
+
+class Stopwatch:
+    """Stands in for the engine's calls into the library."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._call, _engine.call = _engine.call, self
+
+    def __call__(self, name, *arguments):
+        start = time.perf_counter()
+        result = self._call(name, *arguments)
+        if name == "step_end" and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.seconds += time.perf_counter() - start
+        return result
+
+
+def measure(stopwatch, shapes, lay_out, steps):
+    """The median seconds of a step in Python and in C. Gradients are new tensors at each step."""
+    params = [nn.Parameter(lay_out(torch.zeros(shape))) for shape in shapes]
+    optimizer = muonshard.Muon(params)
+    python, library = [], []
+    for _ in range(steps + 1):
+        for param in params:
+            param.grad = lay_out(torch.randn(param.shape))
+        stopwatch.seconds, start = 0.0, time.perf_counter()
+        optimizer.step()
+        python.append(time.perf_counter() - start - stopwatch.seconds)
+        library.append(stopwatch.seconds)
+    return statistics.median(python[1:]), statistics.median(library[1:])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    device = parser.parse_args().device
+    muonshard.init("gloo" if device == "cpu" else None)
+    mesh = init_device_mesh(device, (1,))
+    torch.set_default_device(device)
+    experts = 8 if device == "cpu" else 128
+    stopwatch, met = Stopwatch(), True
+    print(f"{'parameters':38}{'C ms':>9}{'Python ms':>11}  Python adds")
+    for kind, lay_out in {
+        "tensors": lambda tensor: tensor,
+        "DTensors": lambda tensor: DTensor.from_local(tensor, mesh, [Shard(0)]),
+    }.items():
+        python, c = measure(stopwatch, [(experts, 768, 2048), (experts, 2048, 768)], lay_out, 5)
+        label = f"{2 * experts} experts of 768x2048, {kind}"
+        print(f"{label:38}{1e3 * c:9.2f}{1e3 * python:11.3f}  {python / c:.2%}")
+        met &= python / c < MOST_SHARE
+        python, c = measure(stopwatch, [(16, 32)] * SMALL, lay_out, 15)
+        label, each = f"{SMALL} of 16x32, {kind}", 1e6 * python / SMALL
+        print(f"{label:38}{1e3 * c:9.2f}{1e3 * python:11.3f}  {each:.2f} us per parameter")
+        met &= each < MOST_MICROSECONDS
+    print(f"targets ({MOST_SHARE:.0%}, {MOST_MICROSECONDS} us): {'met' if met else 'MISSED'}")
+    torch.distributed.destroy_process_group()
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,33 @@
+"""A wheel brings the package, the library and the program, and works outside the checkout."""
+
+import sys
+
+import muonshard
+from support import ROOT, output_of
+
+PROBE = """
+import torch, muonshard
+weight = torch.nn.Parameter(torch.zeros(4, 4))
+weight.grad = torch.eye(4)
+muonshard.Muon([weight]).step()
+assert weight[0, 0] < 0
+print(muonshard.__file__, open("/proc/self/maps").read())
+"""
+
+
+def test_a_wheel_works_outside_the_checkout(tmp_path):
+    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+    # The main build has compiled the CUDA modules, and has the optimizations.
+    settings = ["-Ccmake.define.MUONSHARD_CUDA=OFF", "-Ccmake.define.CMAKE_C_FLAGS_RELEASE=-O0"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    output_of([*pip, "wheel", *offline, *settings, "--wheel-dir", tmp_path, ROOT])
+    (wheel,) = tmp_path.glob("muonshard-*-py3-none-*.whl")
+    site = tmp_path / "site"
+    output_of([*pip, "install", *offline, "--target", site, wheel])
+
+    outside = {"cwd": tmp_path, "PYTHONPATH": str(site)}
+    loaded = output_of([sys.executable, "-c", PROBE], **outside)
+    assert f"{site}/muonshard/__init__.py" in loaded
+    assert f"{site}/muonshard/lib/libmuonshard.so" in loaded
+    assert muonshard.__version__ in output_of([site / "bin/muonshard", "info"], **outside)
+    assert (site / "muonshard/lib/muonshard/mpi.so").is_file()
