@@ -136,12 +136,15 @@ typedef enum muon_spectral {
   MUON_SPECTRAL_POWER /* s to the power of argument */
 } muon_spectral;
 
+/* Under MUON_METHOD_AUTO, an option that belongs to one method selects that method. */
 typedef struct muon_method_options {
   muon_method method;
   int32_t steps;             /* of Newton-Schulz; 0: one per triple. The last triple repeats. */
   int32_t coefficient_count; /* triples (a, b, c); 0: Polar Express */
   const float *coefficients;
-  float tolerance; /* gram_rational: the largest distance from 1 of a singular value; 0: default */
+  /* gram_rational: how far from 1 a singular value above 1.25e-3 of the norm may end up. It is at
+   * least 0.005; 0: the default band. */
+  float tolerance;
   muon_spectral spectral;
   float spectral_argument;
 } muon_method_options;
@@ -455,7 +458,9 @@ typedef struct muon_orthogonalize_args {
 /* Uses the device, resources and workspace cap of `config`, which may be NULL. Needs no world. */
 MUON_API muon_status muon_orthogonalizer_create(const muon_config *config,
                                                 muon_orthogonalizer **orthogonalizer);
-/* Writes each matrix's approximate polar factor. streaming_power starts from a fresh basis. */
+/* Writes each matrix's approximate polar factor. streaming_power starts from a fresh basis. A
+ * matrix that is not finite gets zeros, and the call returns MUON_ERROR_ARGUMENT after writing the
+ * others. */
 MUON_API muon_status muon_orthogonalize(muon_orthogonalizer *orthogonalizer,
                                         const muon_orthogonalize_args *args);
 MUON_API void muon_orthogonalizer_destroy(muon_orthogonalizer *orthogonalizer);

@@ -1,0 +1,22 @@
+find_package(Threads REQUIRED)
+
+muon_add_unit_test(deadlines deadlines.c threads.c)
+target_link_libraries(test-deadlines PRIVATE Threads::Threads)
+
+add_executable(test-ranks main.c rig.c threads.c cases.c errors.c large.c options.c property.c)
+target_link_libraries(test-ranks PRIVATE muon_core Threads::Threads)
+
+set(program $<TARGET_FILE:test-ranks>)
+set(suites cases errors options property)
+foreach(ranks 1 2 3 4)
+  muon_add_mpi_test(embedded-${ranks} -n ${ranks} ${program} ${suites})
+endforeach()
+muon_add_mpi_test(service-1-1 -n 2 ${program} --services 1 ${suites})
+muon_add_mpi_test(service-2-2 -n 4 ${program} --services 2 ${suites})
+muon_add_mpi_test(staged-fp16 -n 3 ${program} --services 1 --device checking --transport staged
+                  --trials 10 ${suites})
+muon_add_mpi_test(large -n 2 ${program} large)
+
+add_test(NAME ordered-embedded COMMAND test-ranks --threads 5 ${suites})
+add_test(NAME ordered-service COMMAND test-ranks --threads 6 --services 3 ${suites})
+add_test(NAME ordered-deep COMMAND test-ranks --threads 36 --services 2 --trials 3 property)

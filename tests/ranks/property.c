@@ -1,0 +1,336 @@
+/* Any way of cutting, replicating and serving a random model gives the result of one rank that
+ * holds it whole: the same bits, except on a GPU, where only the replicas must match exactly. Every
+ * trainer draws the same model from the seed, and runs the one-rank reference for itself. */
+#include "ranks/rig.h"
+
+#include "device/element.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+enum { MOST_PARAMETERS = 6, MOST_SHARDS = 8, STEPS = 4 };
+
+typedef struct shard {
+  muon_box box;
+  int32_t first_holder; /* the holders follow it, around the ring of trainers */
+  int32_t holders;
+  int32_t piece; /* on this rank, or -1 */
+} shard;
+
+typedef struct drawn {
+  muon_parameter parameter;
+  char name[16];
+  int64_t sizes[3];
+  shard shards[MOST_SHARDS];
+  int32_t shard_count;
+} drawn;
+
+typedef struct trial {
+  const test_rig *rig;
+  uint64_t random;
+  drawn parameters[MOST_PARAMETERS];
+  int32_t count;
+  model *sharded;
+  model *whole;
+} trial;
+
+static int64_t draw(trial *t, int64_t bound) { return random_below(&t->random, bound); }
+
+static void draw_split(trial *t, drawn *d) {
+  muon_parameter *p = &d->parameter;
+  muon_split *split = &p->split;
+  *split = (muon_split){.blocks = 2 + (int32_t)draw(t, 2), .interleaved = draw(t, 2)};
+  split->axis = p->cut == MUON_CUT_FLATTEN ? 0 : (int32_t)draw(t, 2);
+  int64_t length = split->blocks * (1 + draw(t, 9));
+  if (draw(t, 2)) {
+    split->sizes = d->sizes;
+    length = 0;
+    for (int32_t b = 0; b < split->blocks; b++) length += d->sizes[b] = 1 + draw(t, 4);
+    length *= split->interleaved ? 1 + draw(t, 4) : 1;
+  }
+  p->shape[p->cut == MUON_CUT_FLATTEN ? 0 : p->dims - 2 + split->axis] = length;
+}
+
+static void draw_parameter(trial *t, drawn *d) {
+  muon_parameter *p = &d->parameter;
+  *p = (muon_parameter){.name = d->name, .cut = (muon_cut)draw(t, 4)};
+  p->weight_type = (muon_dtype)draw(t, 3);
+  p->gradient_type = (muon_dtype)draw(t, 3);
+  p->transposed = draw(t, 2);
+  p->partial = draw(t, 2);
+  p->scale = (muon_scale)draw(t, 2);
+  p->method.method = (muon_method)draw(t, 5);
+  p->dims =
+      (p->cut == MUON_CUT_PASSIVE ? 1 : 2) + (int32_t)draw(t, p->cut == MUON_CUT_DEFAULT ? 2 : 4);
+  const int64_t longest = p->dims <= 2 && draw(t, 6) == 0 ? 180 : 20;
+  for (int32_t i = 0; i < p->dims; i++) p->shape[i] = 1 + draw(t, i < p->dims - 2 ? 3 : longest);
+  if (p->cut != MUON_CUT_PASSIVE && draw(t, 2)) draw_split(t, d);
+}
+
+/* Cuts anywhere, so shards are uneven and some are empty. */
+static void draw_shards(trial *t, drawn *d) {
+  const muon_parameter *p = &d->parameter;
+  d->shards[0].box = muon_box_whole(p->dims, p->shape);
+  d->shard_count = 1;
+  for (int64_t cuts = draw(t, 3) ? draw(t, MOST_SHARDS) : 0; cuts > 0; cuts--) {
+    muon_box *left = &d->shards[draw(t, d->shard_count)].box;
+    muon_box *right = &d->shards[d->shard_count++].box;
+    const int64_t axis = draw(t, p->dims);
+    *right = *left;
+    left->extent[axis] = draw(t, left->extent[axis] + 1);
+    right->offset[axis] += left->extent[axis];
+    right->extent[axis] -= left->extent[axis];
+  }
+  const int32_t trainers = t->rig->trainers;
+  const bool replicated = draw(t, 3);
+  for (shard *s = d->shards; s < d->shards + d->shard_count; s++) {
+    s->first_holder = (int32_t)draw(t, trainers);
+    s->holders = replicated ? 1 + (int32_t)draw(t, trainers) : 1;
+  }
+}
+
+static bool holds(const trial *t, const shard *s, int32_t rank) {
+  return (rank - s->first_holder + t->rig->trainers) % t->rig->trainers < s->holders;
+}
+
+static void register_parameter(trial *t, drawn *d) {
+  const muon_parameter *p = &d->parameter;
+  const int32_t group = (int32_t)draw(t, 2);
+  float *weight = random_values(random_next(&t->random), parameter_elements(p), p->weight_type);
+  for (shard *s = d->shards; s < d->shards + d->shard_count; s++) {
+    const uint64_t arrangement =
+        (uint64_t)draw(t, 3) * (random_next(&t->random) + (uint64_t)t->rig->rank);
+    s->piece = holds(t, s, t->rig->rank) ? model_add(t->sharded, *p, s->box, arrangement) : -1;
+    if (s->piece < 0) continue;
+    t->sharded->pieces[s->piece].group = group;
+    buffer_write(t->rig, &t->sharded->weights[s->piece], p->shape, weight);
+  }
+  muon_parameter averaged = *p;
+  if (p->cut != MUON_CUT_PASSIVE) averaged.gradient_type = MUON_F32;
+  const int32_t piece = model_add_chunk(t->whole, averaged, -1);
+  t->whole->pieces[piece].group = group;
+  buffer_write(t->rig, &t->whole->weights[piece], p->shape, weight);
+  free(weight);
+}
+
+/* Half the time under nearly the smallest cap that is accepted, for many rounds and slices. */
+static void start_sharded(trial *t) {
+  muon_config *config = &t->sharded->config;
+  config->early = draw(t, 3) == 0;
+  config->mixed = draw(t, 2);
+  config->policy = (muon_policy)draw(t, 4);
+  config->workspace_bytes = draw(t, 2) ? 1 << 14 : 0;
+  while (model_start(t->sharded) != MUON_OK) {
+    EXPECT(strstr(muon_last_error(), "too small"), "%s", muon_last_error());
+    config->workspace_bytes *= 2;
+  }
+  EXPECT(config->workspace_bytes == 0 ||
+             muon_stats_get(t->sharded->optimizer).workspace_bytes <= config->workspace_bytes,
+         "the workspace is over its cap");
+}
+
+static bool lies_in(const muon_parameter *p, const muon_box *box, int64_t index) {
+  for (int32_t d = p->dims - 1; d >= 0; index /= p->shape[d--]) {
+    const int64_t at = index % p->shape[d] - box->offset[d];
+    if (at < 0 || at >= box->extent[d]) return false;
+  }
+  return true;
+}
+
+static bool is_averaged(const drawn *d) {
+  bool replicated = false;
+  for (const shard *s = d->shards; s < d->shards + d->shard_count; s++) {
+    replicated |= s->holders > 1 && muon_box_elements(d->parameter.dims, &s->box) > 0;
+  }
+  return replicated && d->parameter.partial;
+}
+
+/* Gives the holders their gradients, and writes the fp32 average, taken in rank order. */
+static void draw_shard_gradients(trial *t, const drawn *d, const shard *s, float *average) {
+  const muon_parameter *p = &d->parameter;
+  const int64_t elements = parameter_elements(p);
+  const bool averaged = is_averaged(d);
+  const uint64_t seed = random_next(&t->random);
+  const int64_t idle = averaged && s->holders > 1 ? draw(t, 2 * (int64_t)t->rig->trainers) : -1;
+  bool first = true;
+  for (int32_t rank = 0; rank < t->rig->trainers; rank++) {
+    if (!holds(t, s, rank) || (!averaged && !first && rank != t->rig->rank)) continue;
+    float *values =
+        random_values(seed + (averaged ? (uint64_t)rank : 0), elements, p->gradient_type);
+    if (rank == t->rig->rank)
+      model_set_gradient(t->sharded, s->piece, rank == idle ? NULL : values);
+    for (int64_t i = 0; i < elements && rank != idle; i++) {
+      if (!lies_in(p, &s->box, i)) continue;
+      average[i] = averaged ? average[i] + 1.0F / (float)s->holders * values[i] : values[i];
+    }
+    first = false;
+    free(values);
+  }
+}
+
+static void draw_gradients(trial *t, int32_t index) {
+  const drawn *d = &t->parameters[index];
+  float *average =
+      draw(t, 6) ? rig_allocate(parameter_elements(&d->parameter), sizeof *average) : NULL;
+  for (const shard *s = d->shards; s < d->shards + d->shard_count; s++) {
+    if (s->piece >= 0) model_set_gradient(t->sharded, s->piece, NULL);
+    if (average) draw_shard_gradients(t, d, s, average);
+  }
+  model_set_gradient(t->whole, index, average);
+  free(average);
+}
+
+static void step_both(trial *t) {
+  model *m = t->sharded;
+  for (int g = 0; g < 2; g++) {
+    muon_group *group = &m->groups[g];
+    *group = (muon_group){.lr = 0.01 * (double)(1 + draw(t, 5)), .weight_decay = 0.1, .eps = 1e-7};
+    group->momentum = 0.3 * (double)draw(t, 4);
+    group->nesterov = draw(t, 2);
+    t->whole->groups[g] = *group;
+  }
+  m->loss_scale = t->whole->loss_scale = draw(t, 2) ? 0 : 8;
+  for (int32_t i = 0; i < t->count; i++) draw_gradients(t, i);
+  uint64_t own = random_next(&t->random) + (uint64_t)t->rig->rank;
+  for (int32_t i = m->count - 1; m->config.early && i >= 0; i--) {
+    const muon_gradient *g = &m->gradients[i];
+    if (g->absent || !g->tensor.data || random_below(&own, 8) == 0) continue;
+    OK(muon_gradient_ready(m->optimizer, i, &g->tensor, NULL));
+  }
+  OK(model_step(m));
+  /* The gradients are the caller's again, however slow the transport. */
+  for (int32_t i = 0; i < m->count; i++) {
+    if (m->pieces[i].parameter.cut != MUON_CUT_PASSIVE) model_set_gradient(m, i, NULL);
+  }
+  OK(model_step(t->whole));
+  const double norm = t->whole->verdict.grad_norm;
+  /* The reference's passive averages are rounded to their type, and the owners' are not. */
+  EXPECT(fabs(m->verdict.grad_norm - norm) <= 4e-3 * norm ||
+             (m->config.max_grad_norm == 0 && isnan(m->verdict.grad_norm)),
+         "the norm is %.9g, not %.9g", m->verdict.grad_norm, norm);
+}
+
+static double tolerance(const trial *t) {
+  return t->rig->config.device == MUON_DEVICE_CUDA ? 0.03 : 0;
+}
+
+static void expect_equal_replicas(const trial *t, const drawn *d, const shard *s) {
+  const int64_t elements = parameter_elements(&d->parameter);
+  float *values = rig_allocate(elements, sizeof *values);
+  uint64_t *all = rig_allocate(t->rig->trainers, sizeof *all);
+  if (s->piece >= 0)
+    buffer_read(t->rig, &t->sharded->weights[s->piece], d->parameter.shape, values);
+  const uint64_t hash = XXH3_64bits(values, (size_t)elements * sizeof *values);
+  OK(muon_world_allgather(t->rig->world, &hash, sizeof hash, all));
+  EXPECT(s->piece < 0 || hash == all[s->first_holder], "replicas of '%s' differ", d->name);
+  free(values);
+  free(all);
+}
+
+static void compare(const trial *t, int32_t index, bool last) {
+  const drawn *d = &t->parameters[index];
+  const bool averaged = d->parameter.cut == MUON_CUT_PASSIVE && t->whole->active[index];
+  float *expected = rig_allocate(parameter_elements(&d->parameter), sizeof *expected);
+  const model *whole = t->whole;
+  buffer_read(t->rig, averaged ? &whole->gradient_buffers[index] : &whole->weights[index],
+              d->parameter.shape, expected);
+  for (const shard *s = d->shards; s < d->shards + d->shard_count; s++) {
+    if (last) expect_equal_replicas(t, d, s);
+    if (s->piece < 0) continue;
+    EXPECT(t->sharded->active[s->piece] == whole->active[index], "'%s' is wrongly active", d->name);
+    if (averaged) {
+      EXPECT_GRADIENT(t->sharded, s->piece, expected, 0);
+    } else {
+      EXPECT_WEIGHT(t->sharded, s->piece, expected, tolerance(t));
+    }
+  }
+  free(expected);
+}
+
+static void carry_box(const trial *t, muon_optimizer *from, muon_state_box box, int32_t dims,
+                      const int64_t *shape, bool mine) {
+  buffer b = buffer_create(t->rig, MUON_F32, dims, box.box, t->random);
+  buffer_write(t->rig, &b, shape, NULL);
+  box.tensor = b.tensor;
+  OK(muon_state_read(from, &box, mine, NULL));
+  OK(muon_state_write(t->sharded->optimizer, &box, mine, NULL));
+  buffer_destroy(t->rig, &b);
+}
+
+static void carry_state(trial *t, muon_optimizer *from, const drawn *d) {
+  const muon_parameter *p = &d->parameter;
+  muon_block_info info = {0};
+  for (int32_t block = 0; block < muon_parameter_blocks(p); block++) {
+    OK(muon_block_describe(from, p->name, block, &info));
+    const int64_t shape[] = {info.matrices, muon_min(info.rows, info.cols),
+                             muon_min(info.rows, info.cols)};
+    for (int32_t dims = 2; dims <= 3 && info.method == MUON_METHOD_STREAMING_POWER; dims++) {
+      const muon_state_box box = {.name = p->name,
+                                  .field =
+                                      dims == 3 ? MUON_FIELD_BASIS : MUON_FIELD_SINGULAR_VALUES,
+                                  .block = block,
+                                  .box = muon_box_whole(dims, shape)};
+      carry_box(t, from, box, dims, shape, draw(t, t->rig->trainers) == t->rig->rank);
+    }
+  }
+  for (const shard *s = d->shards; s < d->shards + d->shard_count; s++) {
+    muon_state_box box = {.name = p->name, .box = s->box};
+    carry_box(t, from, box, p->dims, p->shape, s->piece >= 0);
+    box.field = MUON_FIELD_DELAYED_UPDATE;
+    if (info.delayed) carry_box(t, from, box, p->dims, p->shape, s->first_holder == t->rig->rank);
+  }
+}
+
+/* Goes on with a new optimizer, which has other owners and rounds, from the state of the old. */
+static void change_optimizer(trial *t) {
+  muon_optimizer *old = t->sharded->optimizer;
+  start_sharded(t);
+  const muon_progress progress = muon_progress_get(old);
+  OK(muon_progress_set(t->sharded->optimizer, &progress));
+  for (const drawn *d = t->parameters; d < t->parameters + t->count; d++) {
+    if (d->parameter.cut != MUON_CUT_PASSIVE) carry_state(t, old, d);
+  }
+  OK(muon_optimizer_destroy(old));
+}
+
+static void run_trial(const test_rig *rig, muon_world *alone, uint64_t seed) {
+  trial t = {.rig = rig, .random = seed, .sharded = model_create(rig), .whole = model_create(rig)};
+  muon_config *config = &t.sharded->config;
+  config->seed = seed;
+  config->delay = draw(&t, 4) == 0;
+  config->max_grad_norm = draw(&t, 2) ? 0 : 1e9;
+  t.whole->config = *config;
+  t.whole->world = alone;
+  t.count = 1 + (int32_t)draw(&t, MOST_PARAMETERS);
+  for (int32_t i = 0; i < t.count; i++) {
+    drawn *d = &t.parameters[i];
+    snprintf(d->name, sizeof d->name, "p%d.%d", (int)draw(&t, 10), i);
+    draw_parameter(&t, d);
+    draw_shards(&t, d);
+    register_parameter(&t, d);
+  }
+  start_sharded(&t);
+  OK(model_start(t.whole));
+  for (int step = 0; step < STEPS; step++) {
+    if (step == 2 && draw(&t, 2)) change_optimizer(&t);
+    step_both(&t);
+    for (int32_t i = 0; i < t.count; i++) compare(&t, i, step == STEPS - 1);
+  }
+  model_destroy(t.sharded);
+  model_destroy(t.whole);
+}
+
+static void any_layout_gives_the_result_of_one_rank(const test_rig *rig) {
+  muon_world *alone = NULL;
+  OK(muon_world_create_linked(NULL, NULL, &alone));
+  for (int32_t i = 0; i < rig->trials; i++) {
+    const uint64_t seed = 1000000 * (uint64_t)(100 * rig->trainers + rig->services) + (uint64_t)i;
+    snprintf(rig_context, sizeof rig_context, "seed %lu, rank %d", seed, rig->rank);
+    run_trial(rig, alone, seed);
+  }
+  OK(muon_world_destroy(alone));
+}
+
+const test property_tests[] = {TEST(any_layout_gives_the_result_of_one_rank, 1), {0}};
