@@ -55,7 +55,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "world_describe": (abi.WorldInfo, _HANDLE),
     "world_allgather": (_STATUS, _HANDLE, c_char_p, c_int64, c_void_p),
     "world_destroy": (_STATUS, _HANDLE),
-    "world_destroy_at_exit": (None, _HANDLE),
+    "world_destroy_at_exit": (_STATUS, _HANDLE),
     "optimizer_create": (_STATUS, _HANDLE, POINTER(abi.Config), POINTER(abi.Piece), c_int64, _OUT),
     "optimizer_destroy": (_STATUS, _HANDLE),
     "piece_move": (_STATUS, _HANDLE, c_int64, POINTER(abi.Tensor)),
