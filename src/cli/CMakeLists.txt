@@ -1,0 +1,5 @@
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_executable(muon_program ${sources})
+set_target_properties(muon_program PROPERTIES OUTPUT_NAME muonshard)
+target_link_libraries(muon_program PRIVATE muon_core)
+install(TARGETS muon_program RUNTIME DESTINATION bin)

@@ -31,7 +31,7 @@ void muon_ledger_destroy(muon_ledger *ledger) {
 
 void muon_ledger_clear(muon_ledger *ledger) {
   for (int32_t rank = 0; rank < ledger->problem->args.member_count; rank++) {
-    ledger->loads[rank] = (muon_load){0};
+    ledger->loads[rank] = (muon_burden){0};
     ledger->parcels[rank].size = 0;
   }
 }
@@ -40,20 +40,20 @@ void muon_ledger_clear(muon_ledger *ledger) {
 
 /* Which replica sends a reduced gradient is the schedule's choice; muon_ledger_shares() spreads
  * those bytes over the replicas. */
-static void charge_holder(muon_load *load, const muon_home *home, int reach, int64_t elements) {
+static void charge_holder(muon_burden *load, const muon_home *home, int reach, int64_t elements) {
   if (home->all_send) load->bytes[MUON_GATHER][MUON_SENT][reach] += elements * home->wire_bytes;
   load->bytes[MUON_SCATTER][MUON_RECEIVED][reach] += elements * UPDATE_BYTES;
 }
 
 /* For `count` matrices whose owner shares the holder's node, or is the holder. */
-static void correct_holder(muon_load *load, const muon_home *home, const muon_stake *stake,
+static void correct_holder(muon_burden *load, const muon_home *home, const muon_stake *stake,
                            muon_change change) {
   charge_holder(load, home, MUON_FAR, -change.count * stake->elements);
   if (stake->rank != change.owner)
     charge_holder(load, home, MUON_NEAR, change.count * stake->elements);
 }
 
-static void charge_owner(muon_load *load, const muon_home *home, const muon_stake *stake,
+static void charge_owner(muon_burden *load, const muon_home *home, const muon_stake *stake,
                          int64_t count) {
   const int64_t near = home->all_send ? stake->node_copies : stake->node_distinct;
   const int64_t all = home->all_send ? home->copies : home->distinct;
@@ -101,7 +101,7 @@ static int batches_gained(const muon_ledger *ledger, muon_change change) {
   return alone && parcels[first].count + change.count == 0 ? -1 : 0;
 }
 
-static void charge(const muon_ledger *ledger, muon_load *load, int32_t rank, muon_change change) {
+static void charge(const muon_ledger *ledger, muon_burden *load, int32_t rank, muon_change change) {
   const muon_problem *problem = ledger->problem;
   if (problem->args.members[rank].node != problem->args.members[change.owner].node) return;
   const muon_home *home = muon_lot_home(problem, change.lot);
@@ -156,7 +156,7 @@ static double link_seconds(const muon_profile *profile, const int64_t bytes[MUON
 }
 
 /* Links carry both directions at once, and the two phases take turns. */
-static double wire_seconds(const muon_profile *profile, const muon_load *load) {
+static double wire_seconds(const muon_profile *profile, const muon_burden *load) {
   double total = 0;
   for (int phase = MUON_GATHER; phase <= MUON_SCATTER; phase++) {
     const double seconds = larger(link_seconds(profile, load->bytes[phase][MUON_SENT]),
@@ -166,7 +166,7 @@ static double wire_seconds(const muon_profile *profile, const muon_load *load) {
   return total;
 }
 
-static double step_seconds(const muon_ledger *ledger, int32_t rank, const muon_load *load) {
+static double step_seconds(const muon_ledger *ledger, int32_t rank, const muon_burden *load) {
   const muon_problem *problem = ledger->problem;
   const double busy =
       load->work_seconds / muon_problem_rate(problem, rank) + problem->chores[rank].other_seconds;
@@ -177,7 +177,7 @@ static double step_seconds(const muon_ledger *ledger, int32_t rank, const muon_l
 
 double muon_ledger_seconds(const muon_ledger *ledger, int32_t rank, const muon_change *changes,
                            int32_t count) {
-  muon_load load = ledger->loads[rank];
+  muon_burden load = ledger->loads[rank];
   for (int32_t i = 0; i < count; i++) charge(ledger, &load, rank, changes[i]);
   const int64_t cap = ledger->problem->args.members[rank].state_cap_bytes;
   return cap > 0 && load.state_bytes > cap ? INFINITY : step_seconds(ledger, rank, &load);
@@ -201,7 +201,7 @@ static void count_parcels(const muon_ledger *ledger, int32_t rank, muon_share *s
     share->m2n += (double)parcels[p].count * muon_kind_m2n(kind);
     share->flops += (double)parcels[p].count * kind->flops;
     share->work_seconds += (double)parcels[p].count * kind->seconds;
-    muon_load load = {0};
+    muon_burden load = {0};
     charge_owner(&load, home, &stake, parcels[p].count);
     for (int reach = 0; reach < MUON_REACHES; reach++)
       fetched[parcels[p].lot][reach] += load.bytes[MUON_GATHER][MUON_RECEIVED][reach];
@@ -211,7 +211,7 @@ static void count_parcels(const muon_ledger *ledger, int32_t rank, muon_share *s
 
 /* Replicas take equal turns at sending a reduced gradient. */
 static void spread_sends(const muon_problem *problem, const muon_home *home,
-                         const int64_t fetched[MUON_REACHES], muon_load *loads) {
+                         const int64_t fetched[MUON_REACHES], muon_burden *loads) {
   const muon_stake *stakes = muon_home_stakes(problem, home);
   for (int reach = 0; reach < MUON_REACHES; reach++) {
     int64_t bytes = fetched[reach], copies = home->copies;
@@ -225,7 +225,7 @@ static void spread_sends(const muon_problem *problem, const muon_home *home,
 }
 
 /* The work is summed afresh, so that equal assignments get equal times however they came about. */
-static void finish_share(const muon_ledger *ledger, int32_t rank, muon_load load,
+static void finish_share(const muon_ledger *ledger, int32_t rank, muon_burden load,
                          muon_share *share) {
   load.work_seconds = share->work_seconds;
   share->work_seconds /= muon_problem_rate(ledger->problem, rank);
@@ -244,7 +244,7 @@ muon_status muon_ledger_shares(const muon_ledger *ledger, muon_share *shares) {
   const muon_problem *problem = ledger->problem;
   const int32_t ranks = problem->args.member_count, lots = problem->lot_ids.count;
   int64_t(*fetched)[MUON_REACHES] = muon_allocate(lots, sizeof *fetched);
-  muon_load *loads = muon_allocate(ranks, sizeof *loads);
+  muon_burden *loads = muon_allocate(ranks, sizeof *loads);
   const bool allocated = fetched && loads;
   if (allocated) {
     memcpy(loads, ledger->loads, (size_t)ranks * sizeof *loads);

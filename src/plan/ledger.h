@@ -3,15 +3,15 @@
 #define MUON_LEDGER_H
 
 #include "plan/balance.h"
+#include "plan/schedule.h"
 
-enum { MUON_GATHER, MUON_SCATTER };
 enum { MUON_SENT, MUON_RECEIVED };
 
-typedef struct muon_load {
+typedef struct muon_burden {
   double work_seconds; /* at rate 1 */
   int64_t state_bytes;
   int64_t bytes[2][2][MUON_REACHES]; /* by phase, direction and reach */
-} muon_load;
+} muon_burden;
 
 /* The matrices of one lot that a rank owns. */
 typedef struct muon_parcel {
@@ -23,7 +23,7 @@ typedef struct muon_parcel {
 typedef struct muon_ledger {
   const muon_problem *problem;
   double verdict_seconds; /* no rank starts before the last has measured */
-  muon_load *loads;
+  muon_burden *loads;
   muon_bytes *parcels; /* of each rank, sorted by kind and lot; none is empty */
 } muon_ledger;
 

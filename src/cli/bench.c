@@ -1,0 +1,243 @@
+#include "cli/bench.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#define DEFAULT_SHAPE "16x768x2048\n"
+
+typedef struct request {
+  muon_scenario scenario;
+  muon_world_options world;
+  int64_t steps;
+  int64_t warmup;
+  double pass_seconds;
+  int64_t gpu; /* -1: by the local rank */
+  const char *profile_output;
+} request;
+
+enum {
+  STEPS = 0x300,
+  WARMUP,
+  PASS,
+  WRITE_PROFILE,
+  DEVICE,
+  GPU,
+  WORKSPACE,
+  MAX_GRAD_NORM,
+  SEED,
+  STAGED,
+  SHARE_GPUS,
+  EARLY,
+  DELAY,
+  TRACE,
+  TIMEOUT
+};
+
+static const struct argp_option options[] = {
+    {NULL, 0, NULL, 0, "The run:", 1},
+    {"steps", STEPS, "N", 0, "Timed steps (default: 10)", 0},
+    {"warmup", WARMUP, "N", 0, "Steps before them (default: 2)", 0},
+    {"pass-ms", PASS, "MS", 0, "Sleep this long before each step, as a forward and backward pass",
+     0},
+    {"write-profile", WRITE_PROFILE, "FILE", 0,
+     "Measure the costs of --method and of the links instead; adds to --profile if that is given",
+     0},
+    {"device", DEVICE, "KIND", 0, "cpu (default) or cuda", 0},
+    {"gpu", GPU, "N", 0, "The CUDA ordinal (default: by the rank's place on its node)", 0},
+    {"workspace", WORKSPACE, "SIZE", 0, "Cap on a rank's scratch memory", 0},
+    {"max-grad-norm", MAX_GRAD_NORM, "X", 0, "Clip the global norm", 0},
+    {"seed", SEED, "N", 0, "Of stochastic rounding", 0},
+    {"staged", STAGED, NULL, 0, "Move device memory through pinned buffers and MPI, not NCCL", 0},
+    {"share-gpus", SHARE_GPUS, NULL, 0, "Allow several ranks on one GPU", 0},
+    {"early", EARLY, NULL, 0, "Hand gradients to the service ranks during the backward pass", 0},
+    {"delay", DELAY, NULL, 0, "Apply each update one step late", 0},
+    {"trace", TRACE, "PREFIX", 0, "Rank R writes the timeline PREFIX.R.json for Perfetto", 0},
+    {"timeout", TIMEOUT, "SECONDS", 0, "Deadline of collective calls", 0},
+    {0},
+};
+
+static const char *device_name(int32_t index) {
+  static const char *const names[] = {"cpu", "cuda", "checking", NULL};
+  return names[index];
+}
+
+static error_t parse_config(int key, char *text, struct argp_state *state, muon_config *config) {
+  switch (key) {
+  case DEVICE:
+    config->device = muon_cli_choice(state, "--device", text, device_name);
+    break;
+  case WORKSPACE:
+    config->workspace_bytes = muon_cli_bytes(state, "--workspace", text);
+    break;
+  case MAX_GRAD_NORM:
+    config->max_grad_norm = muon_cli_real(state, "--max-grad-norm", text, 0, INFINITY);
+    break;
+  case SEED:
+    config->seed = (uint64_t)muon_cli_integer(state, "--seed", text, 0, INT64_MAX);
+    break;
+  case STAGED:
+    config->transport = MUON_TRANSPORT_STAGED;
+    break;
+  case SHARE_GPUS:
+    config->share_gpus = true;
+    break;
+  case EARLY:
+    config->early = true;
+    break;
+  case DELAY:
+    config->delay = true;
+    break;
+  case TRACE:
+    config->trace_prefix = text;
+    break;
+  default:
+    return ARGP_ERR_UNKNOWN;
+  }
+  return 0;
+}
+
+static error_t parse(int key, char *text, struct argp_state *state) {
+  request *r = state->input;
+  switch (key) {
+  case ARGP_KEY_INIT:
+    state->child_inputs[0] = &r->scenario;
+    break;
+  case STEPS:
+    r->steps = muon_cli_integer(state, "--steps", text, 1, 10000000);
+    break;
+  case WARMUP:
+    r->warmup = muon_cli_integer(state, "--warmup", text, 0, 10000000);
+    break;
+  case PASS:
+    r->pass_seconds = 1e-3 * muon_cli_real(state, "--pass-ms", text, 0, 3.6e6);
+    break;
+  case WRITE_PROFILE:
+    r->profile_output = text;
+    break;
+  case GPU:
+    r->gpu = muon_cli_integer(state, "--gpu", text, 0, 1023);
+    break;
+  case TIMEOUT:
+    r->world.timeout_ms = (int64_t)(1e3 * muon_cli_real(state, "--timeout", text, 1e-3, 1e9));
+    break;
+  default:
+    return parse_config(key, text, state, &r->scenario.config);
+  }
+  return 0;
+}
+
+/* Ordinals count the GPUs that the launcher left visible, which under Slurm may be one per task. */
+static muon_status choose_gpu(request *r, const muon_bench *bench) {
+  int32_t *gpu = &r->scenario.config.resources.gpu;
+  *gpu = (int32_t)muon_max(r->gpu, 0);
+  if (r->gpu >= 0 || r->scenario.config.device != MUON_DEVICE_CUDA) return MUON_OK;
+  const muon_cuda_module *cuda;
+  int32_t count;
+  MUON_TRY(muon_module_open("cuda", MUON_ERROR_DEVICE, (const void **)&cuda));
+  MUON_TRY(cuda->count(&count));
+  *gpu = bench->info.local_rank % count;
+  return MUON_OK;
+}
+
+static muon_status open_bench(request *r, muon_bench *bench) {
+  MUON_TRY(muon_world_create(&r->world, &bench->world));
+  bench->info = muon_world_describe(bench->world);
+  MUON_TRY(choose_gpu(r, bench));
+  const muon_resources resources = {.threads = 1, .gpu = r->scenario.config.resources.gpu};
+  MUON_TRY(muon_device_open(r->scenario.config.device, &resources, &bench->device));
+  MUON_TRY(bench->device->table->use_stream(bench->device, NULL));
+  return bench->device->table->event_create(bench->device, &bench->event);
+}
+
+static int64_t peak_resident_bytes(void) {
+  struct rusage usage;
+  getrusage(RUSAGE_SELF, &usage);
+  return 1024 * usage.ru_maxrss;
+}
+
+static muon_status find_methods(const muon_workload *workload, uint32_t *methods) {
+  const muon_model *model = &workload->scenario->model;
+  for (const muon_weight *w = model->weights; w < model->weights + model->weight_count; w++) {
+    for (int32_t block = 0; block < muon_max(w->split.blocks, 1); block++) {
+      muon_block_info info;
+      MUON_TRY(muon_block_describe(workload->optimizer, w->name, block, &info));
+      *methods |= 1U << info.method;
+    }
+  }
+  return MUON_OK;
+}
+
+static muon_status measure(const request *r, const muon_bench *bench, muon_workload *workload,
+                           muon_measurement *m) {
+  MUON_NEW(m->before, bench->info.trainers + bench->info.services);
+  MUON_NEW(m->after, bench->info.trainers + bench->info.services);
+  MUON_NEW(m->resident_bytes, bench->info.trainers);
+  const int64_t resident_before = peak_resident_bytes();
+  MUON_TRY(muon_workload_create(bench, &r->scenario, workload));
+  MUON_TRY(find_methods(workload, &m->methods));
+  double ignored;
+  for (int64_t step = 0; step < r->warmup; step++)
+    MUON_TRY(muon_workload_step(workload, r->pass_seconds, &ignored));
+  MUON_TRY(muon_stats_gather(workload->optimizer, m->before));
+  const double start = muon_seconds();
+  MUON_TRY(muon_workload_time(workload, r->steps, r->pass_seconds, &m->timing));
+  m->period_seconds = (muon_seconds() - start) / (double)r->steps;
+  MUON_TRY(muon_stats_gather(workload->optimizer, m->after));
+  const int64_t resident = peak_resident_bytes() - resident_before;
+  return muon_world_allgather(bench->world, &resident, sizeof resident, m->resident_bytes);
+}
+
+static muon_status time_scenario(request *r, const muon_bench *bench) {
+  muon_scenario *s = &r->scenario;
+  if (!s->path && s->shapes.size == 0)
+    MUON_TRY(muon_bytes_append(&s->shapes, DEFAULT_SHAPE, strlen(DEFAULT_SHAPE)));
+  s->laid_out = true;
+  MUON_TRY(muon_scenario_load(s, bench->info.trainers));
+  muon_workload workload = {0};
+  muon_measurement m = {.workload = &workload, .steps = r->steps, .pass_seconds = r->pass_seconds};
+  muon_status status = measure(r, bench, &workload, &m);
+  if (status == MUON_OK && bench->info.rank == 0) {
+    if (s->json) {
+      status = muon_cli_print_json(muon_measurement_json(&m));
+    } else {
+      muon_measurement_print(&m);
+    }
+  }
+  free(m.before);
+  free(m.after);
+  free(m.resident_bytes);
+  return status == MUON_OK ? muon_workload_destroy(&workload) : status;
+}
+
+static muon_status run(request *r) {
+  muon_bench bench = {0};
+  MUON_TRY(open_bench(r, &bench));
+  MUON_TRY(r->profile_output ? muon_bench_write_profile(&bench, &r->scenario, r->profile_output)
+                             : time_scenario(r, &bench));
+  bench.device->table->event_destroy(bench.device, bench.event);
+  bench.device->table->close(bench.device);
+  muon_scenario_destroy(&r->scenario);
+  return muon_world_destroy(bench.world);
+}
+
+int muon_cli_bench(int argc, char **argv) {
+  const struct argp_child children[] = {{.argp = &muon_cli_scenario, .group = 2}, {0}};
+  const struct argp parser = {
+      .options = options,
+      .parser = parse,
+      .args_doc = "[CONFIG]",
+      .doc =
+          "Times real steps on made-up gradients.\vCONFIG is a Hugging Face config.json or a list "
+          "of shapes. With no model it times " DEFAULT_SHAPE "Every rank of the job is a trainer:\n"
+          "  mpirun -n 4 muonshard bench config.json --layers 2 --ep 4\n"
+          "  mpirun -n 2 muonshard bench --pass-ms 500 --delay : -n 2 muonshard serve",
+      .children = children};
+  request r = {.steps = 10, .warmup = 2, .gpu = -1};
+  argp_parse(&parser, argc, argv, 0, NULL, &r);
+  const int status = muon_cli_finish(run(&r));
+  /* Exit handlers of MPI or CUDA could wait for ranks that are gone. */
+  if (status != EXIT_SUCCESS) _Exit(status);
+  return status;
+}

@@ -1,0 +1,71 @@
+/* The parts of `muonshard bench`. */
+#ifndef MUON_CLI_BENCH_H
+#define MUON_CLI_BENCH_H
+
+#include "cli/scenario.h"
+#include "device/device.h"
+
+/* A trainer without a model: its world, and a device of its own for weights and gradients. */
+typedef struct muon_bench {
+  muon_world *world;
+  muon_world_info info;
+  muon_device *device;
+  muon_event *event;
+} muon_bench;
+
+/* Waits for the device. */
+muon_status muon_bench_settle(const muon_bench *bench);
+
+/* This rank's pieces of a scenario, with their optimizer. */
+typedef struct muon_workload {
+  const muon_bench *bench;
+  const muon_scenario *scenario;
+  muon_piece *pieces;
+  muon_gradient *gradients;
+  int64_t count;
+  char *memory;
+  int64_t bytes;
+  muon_optimizer *optimizer;
+  double setup_seconds;
+} muon_workload;
+
+/* Collective. After an error, exit without destroying anything: the other ranks may never come. */
+muon_status muon_workload_create(const muon_bench *bench, const muon_scenario *scenario,
+                                 muon_workload *workload);
+muon_status muon_workload_destroy(muon_workload *workload);
+
+/* Collective. Sleeps through a forward and backward pass of `pass_seconds`, then steps. Reports the
+ * time inside the optimizer's calls. */
+muon_status muon_workload_step(muon_workload *workload, double pass_seconds, double *seconds);
+
+/* Over the timed steps of the slowest trainer. */
+typedef struct muon_timing {
+  double median;
+  double least;
+  double most;
+} muon_timing;
+
+/* Collective. */
+muon_status muon_workload_time(muon_workload *workload, int64_t steps, double pass_seconds,
+                               muon_timing *timing);
+
+typedef struct muon_measurement {
+  const muon_workload *workload;
+  int64_t steps;
+  double pass_seconds;
+  muon_timing timing;
+  double period_seconds; /* from one step to the next, the pass included */
+  uint32_t methods;
+  muon_stats *before; /* of every rank */
+  muon_stats *after;
+  int64_t *resident_bytes; /* each trainer's peak, over what it had before the workload */
+} muon_measurement;
+
+void muon_measurement_print(const muon_measurement *measurement);
+json_t *muon_measurement_json(const muon_measurement *measurement);
+
+/* Collective. Measures the scenario's method on shapes of its own, and the links. */
+muon_status muon_bench_write_profile(const muon_bench *bench, const muon_scenario *scenario,
+                                     const char *path);
+
+#endif

@@ -1,0 +1,170 @@
+/* Fits a profile to whole steps, so that it holds on any device. All trainers work at once and
+ * contend for memory as they will in a real run. */
+#include "cli/bench.h"
+
+#include "format/profile_file.h"
+#include "plan/balance.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* Enough for each thread or GPU to leave its caches. */
+#define CPU_SAMPLE_ELEMENTS (6 << 20)
+#define GPU_SAMPLE_ELEMENTS (256 << 20)
+#define MOST_MATRICES 4096
+#define SAMPLE_SECONDS 0.3
+#define LONGEST_STEP_SECONDS 0.4 /* no larger side is measured after such a step */
+#define LINK_SIDE 128            /* little arithmetic for its bytes */
+
+typedef struct survey {
+  const muon_bench *bench;
+  const muon_scenario *scenario;
+  muon_profile profile;
+  int32_t threads;
+} survey;
+
+/* A step on `count` matrices for each trainer. */
+typedef struct sample {
+  int64_t count;
+  int64_t rows;
+  int64_t cols;
+  bool replicated; /* with partial gradients; otherwise each matrix is whole on one rank */
+} sample;
+
+static muon_status time_sample(survey *s, sample shape, double *seconds) {
+  const int64_t ranks = s->bench->info.trainers;
+  muon_weight weight = {
+      .name = "sample", .stack = shape.count * ranks, .rows = shape.rows, .cols = shape.cols};
+  muon_scenario run = {
+      .mesh = {ranks, 1, 1, shape.replicated ? 1 : ranks},
+      .common = {.partial = shape.replicated, .method = s->scenario->common.method},
+      .config = s->scenario->config,
+      .model = {.layers = 1, .weights = &weight, .weight_count = 1}};
+  run.config.policy = MUON_POLICY_ROUND_ROBIN;
+  run.config.bf16_wire = false;
+  muon_workload workload;
+  muon_timing timing;
+  MUON_TRY(muon_workload_create(s->bench, &run, &workload));
+  MUON_TRY(muon_workload_time(&workload, 1, 0, &timing));
+  const int64_t steps = muon_max(3, (int64_t)fmin(SAMPLE_SECONDS / timing.median, 100));
+  MUON_TRY(muon_workload_time(&workload, steps, 0, &timing));
+  *seconds = timing.median;
+  s->threads =
+      run.config.device == MUON_DEVICE_CUDA ? 1 : muon_stats_get(workload.optimizer).threads;
+  return muon_workload_destroy(&workload);
+}
+
+static int64_t sample_elements(const survey *s) {
+  return s->profile.device == MUON_DEVICE_CUDA ? GPU_SAMPLE_ELEMENTS : CPU_SAMPLE_ELEMENTS;
+}
+
+/* Ranks must agree on it, so it may depend on no local count of threads. */
+static sample sample_of(const survey *s, int64_t rows, int64_t cols) {
+  const int64_t count = muon_min(muon_ceil_div(sample_elements(s), rows * cols), MOST_MATRICES);
+  return (sample){count * s->threads, rows, cols, false};
+}
+
+/* Also makes every rank use rank 0's count of threads. */
+static muon_status measure_latency(survey *s) {
+  const muon_bench *bench = s->bench;
+  double seconds;
+  MUON_TRY(time_sample(s, (sample){1, 2, 2, true}, &seconds));
+  if (bench->info.trainers > 1)
+    s->profile.latency_seconds = seconds / 3; /* verdict, gather, scatter */
+  int32_t *threads;
+  MUON_NEW(threads, bench->info.trainers);
+  const muon_status status =
+      muon_world_allgather(bench->world, &s->threads, sizeof s->threads, threads);
+  s->threads = threads[0];
+  free(threads);
+  return status;
+}
+
+/* The pass that applies an fp16 update to fp32 weights, on the bench's one thread or its GPU. */
+static muon_status measure_memory(survey *s) {
+  muon_device *device = s->bench->device;
+  const int64_t cols = 4096, rows = 4 * muon_min(sample_elements(s), 64 << 20) / cols;
+  char *memory;
+  MUON_TRY(device->table->allocate(device, MUON_SPACE_DEVICE, 6 * rows * cols, (void **)&memory));
+  MUON_TRY(device->table->zero(device, memory, 6 * rows * cols));
+  const muon_region region = {.rows = rows,
+                              .cols = cols,
+                              .from = {memory + 4 * rows * cols, MUON_F16, cols, 1},
+                              .to = {memory, MUON_F32, cols, 1},
+                              .from_scale = 1,
+                              .to_scale = 0.5F};
+  const int passes = 16;
+  MUON_TRY(muon_bench_settle(s->bench));
+  const double start = muon_seconds();
+  for (int pass = 0; pass < passes; pass++) MUON_TRY(device->table->blend(device, &region, 1));
+  MUON_TRY(muon_bench_settle(s->bench));
+  s->profile.memory_bytes_per_second =
+      (double)(10 * rows * cols * passes) / (muon_seconds() - start);
+  device->table->release(device, MUON_SPACE_DEVICE, memory);
+  return MUON_OK;
+}
+
+/* Of measuring an fp32 gradient and applying an update, as the planner counts them. */
+static double chore_seconds(const survey *s, sample shape) {
+  return 14.0 * (double)(shape.count * shape.rows * shape.cols) / s->threads /
+         s->profile.memory_bytes_per_second;
+}
+
+static muon_status measure_side(survey *s, int32_t index, double *seconds) {
+  const int64_t side = muon_profile_side(index);
+  muon_recipe square, recipe;
+  const muon_method_options *method = &s->scenario->common.method;
+  MUON_TRY(muon_recipe_resolve(method, s->scenario->config.device, side, side, &square));
+  for (int oblong = 0; oblong < 2; oblong++) {
+    const sample shape = sample_of(s, side, oblong ? side * MUON_PROFILE_ASPECT : side);
+    MUON_TRY(muon_recipe_resolve(method, s->scenario->config.device, side, shape.cols, &recipe));
+    MUON_TRY(time_sample(s, shape, seconds));
+    const double working = fmax(*seconds - chore_seconds(s, shape), *seconds / 10);
+    double *rates = s->profile.measured_flops_per_second[recipe.method][index];
+    rates[oblong] = (double)shape.count * muon_recipe_flops(&recipe).total / s->threads / working;
+    /* Where auto changes method between the two aspects, one sample serves for both. */
+    if (rates[!oblong] == 0) rates[!oblong] = rates[oblong];
+  }
+  return MUON_OK;
+}
+
+/* What replicas add to a step on the same matrices is their longer chores and their transfers. */
+static muon_status measure_link(survey *s) {
+  const muon_world_info *info = &s->bench->info;
+  sample shape = sample_of(s, LINK_SIDE, 64LL * LINK_SIDE);
+  shape.count = muon_ceil_div(4 * shape.count, info->trainers);
+  double alone, together;
+  MUON_TRY(time_sample(s, shape, &alone));
+  shape.replicated = true;
+  MUON_TRY(time_sample(s, shape, &together));
+  const double busy = alone + (info->trainers - 1) * chore_seconds(s, shape);
+  const double overlap = s->profile.overlap, extra = fmax(together - busy, together / 100);
+  const double wire = extra > (1 - overlap) * busy ? extra + overlap * busy : extra / (1 - overlap);
+  const double bytes_per_peer = 6.0 * (double)(shape.count * shape.rows * shape.cols);
+  const int32_t near = info->local_trainers - 1, far = info->trainers - info->local_trainers;
+  if (far == 0) {
+    s->profile.node_bytes_per_second = near * bytes_per_peer / wire;
+  } else {
+    const double inside = near * bytes_per_peer / s->profile.node_bytes_per_second;
+    s->profile.network_bytes_per_second = far * bytes_per_peer / fmax(wire - inside, wire / 2);
+  }
+  return MUON_OK;
+}
+
+muon_status muon_bench_write_profile(const muon_bench *bench, const muon_scenario *scenario,
+                                     const char *path) {
+  MUON_REQUIRE(bench->info.services == 0 && !scenario->path && scenario->shapes.size == 0,
+               "--write-profile chooses its own shapes; give it no model and no service ranks");
+  survey s = {bench, scenario, muon_profile_default(scenario->config.device), 1};
+  if (scenario->config.profile_path)
+    MUON_TRY(muon_profile_read(scenario->config.profile_path, &s.profile));
+  MUON_TRY(measure_latency(&s));
+  MUON_TRY(measure_memory(&s));
+  double seconds = 0;
+  for (int32_t i = 0; i < MUON_PROFILE_SIDES && seconds < LONGEST_STEP_SECONDS; i++) {
+    if (bench->info.rank == 0) fprintf(stderr, "measuring short side %ld\n", muon_profile_side(i));
+    MUON_TRY(measure_side(&s, i, &seconds));
+  }
+  if (bench->info.trainers > 1) MUON_TRY(measure_link(&s));
+  return bench->info.rank == 0 ? muon_profile_write(path, &s.profile) : MUON_OK;
+}

@@ -1,0 +1,246 @@
+#include "cli/plan.h"
+
+#include "format/profile_file.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define TRAINERS_PER_SERVICE_RANK 8 /* when the question is whether any would pay */
+
+typedef struct request {
+  muon_scenario scenario;
+  muon_forecast forecast;
+  int64_t ranks;
+  muon_resources service; /* 0: as the trainers */
+  muon_bytes speeds;      /* doubles, which repeat along the trainers */
+  bool each_rank;
+  muon_profile profile;
+} request;
+
+enum {
+  RANKS = 0x300,
+  RANKS_PER_NODE,
+  SERVICE_RANKS,
+  SERVICE_SPEED,
+  SERVICE_CAP,
+  HARDWARE,
+  SPEEDS,
+  EACH_RANK
+};
+
+static const struct argp_option options[] = {
+    {NULL, 0, NULL, 0, "Cluster:", 1},
+    {"ranks", RANKS, "N", 0, "Trainers (required)", 0},
+    {"ranks-per-node", RANKS_PER_NODE, "N", 0, "Default: 8. Service ranks follow the trainers.", 0},
+    {"service-ranks", SERVICE_RANKS, "N", 0, "Ranks of 'muonshard serve' beside the trainers", 0},
+    {"service-speed", SERVICE_SPEED, "RATIO", 0, "As --speed, for the service ranks", 0},
+    {"service-state-cap", SERVICE_CAP, "SIZE", 0, "As --state-cap, for the service ranks", 0},
+    {"speeds", SPEEDS, "A,B,...", 0, "Speeds of the trainers; the list repeats", 0},
+    {"hardware", HARDWARE, "NAME", 0, "h100 (default), h200, b200, a100 or cpu", 0},
+    {"each-rank", EACH_RANK, NULL, 0, "Print a line for every rank", -1},
+    {0},
+};
+
+static void parse_speeds(struct argp_state *state, char *text, muon_bytes *speeds) {
+  for (const char *word; (word = strsep(&text, ","));) {
+    const double speed = muon_cli_real(state, "one of --speeds", word, 1e-6, 1e6);
+    if (muon_bytes_append(speeds, &speed, sizeof speed) != MUON_OK)
+      argp_failure(state, EXIT_FAILURE, 0, "%s", muon_last_error());
+  }
+}
+
+static error_t parse(int key, char *text, struct argp_state *state) {
+  request *r = state->input;
+  r->scenario.laid_out |= key == RANKS_PER_NODE || key == SERVICE_RANKS;
+  switch (key) {
+  case ARGP_KEY_INIT:
+    state->child_inputs[0] = &r->scenario;
+    break;
+  case ARGP_KEY_END:
+    if (r->ranks == 0) argp_error(state, "--ranks is required");
+    if (r->forecast.hardware && r->scenario.config.profile_path)
+      argp_error(state, "give --hardware or --profile, not both");
+    break;
+  case RANKS:
+    r->ranks = muon_cli_integer(state, "--ranks", text, 1, MUON_MAX_RANKS);
+    break;
+  case RANKS_PER_NODE:
+    r->forecast.ranks_per_node = muon_cli_integer(state, "--ranks-per-node", text, 1, 1024);
+    break;
+  case SERVICE_RANKS:
+    r->forecast.services = muon_cli_integer(state, "--service-ranks", text, 0, MUON_MAX_RANKS);
+    break;
+  case SERVICE_SPEED:
+    r->service.speed = muon_cli_real(state, "--service-speed", text, 1e-6, 1e6);
+    break;
+  case SERVICE_CAP:
+    r->service.state_cap_bytes = muon_cli_bytes(state, "--service-state-cap", text);
+    break;
+  case HARDWARE:
+    r->forecast.hardware =
+        muon_profile_name(muon_cli_choice(state, "--hardware", text, muon_profile_name));
+    break;
+  case SPEEDS:
+    parse_speeds(state, text, &r->speeds);
+    break;
+  case EACH_RANK:
+    r->each_rank = true;
+    break;
+  default:
+    return ARGP_ERR_UNKNOWN;
+  }
+  return 0;
+}
+
+static muon_member member_of(const request *r, int64_t rank) {
+  const muon_resources *all = &r->scenario.config.resources;
+  muon_member member = {.node = (int32_t)(rank / r->forecast.ranks_per_node),
+                        .service = rank >= r->ranks,
+                        .threads = (int32_t)muon_max(all->threads, 1),
+                        .speed = all->speed > 0 ? all->speed : 1,
+                        .state_cap_bytes = all->state_cap_bytes};
+  const int64_t listed = r->speeds.size / (int64_t)sizeof(double);
+  if (!member.service && listed > 0) member.speed = ((double *)r->speeds.data)[rank % listed];
+  if (member.service && r->service.speed > 0) member.speed = r->service.speed;
+  if (member.service && r->service.state_cap_bytes > 0)
+    member.state_cap_bytes = r->service.state_cap_bytes;
+  return member;
+}
+
+static muon_status pose(const request *r, const muon_member *members, muon_mode mode,
+                        muon_problem *problem) {
+  const muon_scenario *s = &r->scenario;
+  const int64_t services = mode == MUON_EMBEDDED ? 0 : r->forecast.weighed_services;
+  const muon_assign_args args = {.members = members,
+                                 .member_count = (int32_t)(r->ranks + services),
+                                 .profile = &r->profile,
+                                 .mixed = mode == MUON_MIXED,
+                                 .bf16_wire = s->config.bf16_wire};
+  muon_problem_destroy(problem);
+  MUON_TRY(muon_problem_create(&args, (muon_device_kind)r->profile.device, problem));
+  return muon_mesh_describe(s->laid_out ? &s->mesh : NULL, &s->model, &s->common, problem);
+}
+
+static muon_status solve(const muon_problem *problem, muon_policy policy, muon_share *shares,
+                         muon_summary *sum) {
+  MUON_TRY(muon_balance(problem, policy, NULL, shares));
+  *sum = (muon_summary){.imbalance = muon_shares_imbalance(problem, shares),
+                        .seconds = muon_shares_seconds(problem, shares),
+                        .within_caps = muon_shares_check(problem, shares) == MUON_OK};
+  for (int32_t rank = 0; rank < problem->args.member_count; rank++) {
+    const muon_share *share = &shares[rank];
+    sum->work_seconds = fmax(sum->work_seconds, share->work_seconds);
+    sum->wire_seconds = fmax(sum->wire_seconds, share->wire_seconds);
+    sum->state_bytes = muon_max(sum->state_bytes, share->state_bytes);
+    sum->sent_bytes[MUON_NEAR] += share->sent_bytes[MUON_NEAR];
+    sum->sent_bytes[MUON_FAR] += share->sent_bytes[MUON_FAR];
+    if (problem->args.members[rank].service) continue;
+    sum->trainer_seconds = fmax(sum->trainer_seconds, share->seconds);
+    sum->trainer_state_bytes = muon_max(sum->trainer_state_bytes, share->state_bytes);
+  }
+  return MUON_OK;
+}
+
+/* With a pass of F seconds, N trainers alone spend N (F + embedded) rank-seconds on a step. Beside
+ * S service ranks it is (N + S) max(F + visible, whole). */
+static muon_window pays(const request *r, double embedded, double visible, double whole) {
+  const double n = (double)r->ranks, s = (double)r->forecast.weighed_services;
+  return (muon_window){fmax(0, (n + s) / n * whole - embedded),
+                       (n * embedded - (n + s) * visible) / s};
+}
+
+static muon_status weigh_modes(request *r, const muon_member *members, muon_mode chosen,
+                               muon_problem *problem, muon_share *shares) {
+  muon_prospect *modes = r->forecast.modes;
+  for (muon_mode mode = 0; mode < MUON_MODES; mode++) {
+    muon_summary *sum = &modes[mode].summary;
+    muon_status status = MUON_OK;
+    if (mode == chosen) {
+      *sum = r->forecast.policies[MUON_POLICY_BALANCED];
+    } else {
+      MUON_TRY(pose(r, members, mode, problem));
+      status = solve(problem, MUON_POLICY_BALANCED, shares, sum);
+    }
+    modes[mode].feasible = status == MUON_OK;
+    if (status == MUON_ERROR_ARGUMENT) continue;
+    MUON_TRY(status);
+    if (mode == MUON_EMBEDDED || !modes[MUON_EMBEDDED].feasible) continue;
+    const double embedded = modes[MUON_EMBEDDED].summary.seconds;
+    modes[mode].prompt = pays(r, embedded, sum->seconds, sum->seconds);
+    modes[mode].delayed = pays(r, embedded, sum->trainer_seconds, sum->seconds);
+  }
+  return MUON_OK;
+}
+
+static muon_status work_out(request *r, const muon_member *members, muon_problem *problem,
+                            muon_share *spare) {
+  muon_forecast *f = &r->forecast;
+  const muon_config *config = &r->scenario.config;
+  const muon_mode mode = f->services == 0 ? MUON_EMBEDDED : MUON_SERVICE + config->mixed;
+  MUON_TRY(pose(r, members, mode, problem));
+  for (int32_t lot = 0; lot < problem->lot_ids.count; lot++)
+    f->methods |= 1U << muon_lot_kind(problem, lot)->method;
+  for (muon_policy policy = 0; policy < MUON_POLICIES; policy++) {
+    muon_share *shares = policy == config->policy ? f->shares : spare;
+    MUON_TRY(solve(problem, policy, shares, &f->policies[policy]));
+  }
+  return r->scenario.laid_out ? weigh_modes(r, members, mode, problem, spare) : MUON_OK;
+}
+
+static muon_status forecast(request *r) {
+  muon_forecast *f = &r->forecast;
+  f->weighed_services =
+      f->services ? f->services : muon_ceil_div(r->ranks, TRAINERS_PER_SERVICE_RANK);
+  const int64_t count = r->ranks + f->weighed_services;
+  MUON_NEW(f->shares, count);
+  muon_member *members = muon_allocate(count, sizeof *members);
+  muon_share *spare = muon_allocate(count, sizeof *spare);
+  muon_problem problem = {0};
+  muon_status status = MUON_ERROR_MEMORY;
+  if (members && spare) {
+    for (int64_t rank = 0; rank < count; rank++) members[rank] = member_of(r, rank);
+    status = work_out(r, members, &problem, spare);
+  }
+  muon_problem_destroy(&problem);
+  free(members);
+  free(spare);
+  return status;
+}
+
+static muon_status plan(request *r) {
+  muon_forecast *f = &r->forecast;
+  MUON_REQUIRE(r->ranks + f->services <= MUON_MAX_RANKS, "%ld ranks are past the limit of %d",
+               r->ranks + f->services, MUON_MAX_RANKS);
+  MUON_TRY(muon_scenario_load(&r->scenario, r->ranks));
+  if (r->scenario.config.profile_path) {
+    MUON_TRY(muon_profile_read(r->scenario.config.profile_path, &r->profile));
+  } else {
+    if (!f->hardware) f->hardware = "h100";
+    muon_profile_find(f->hardware, &r->profile);
+  }
+  MUON_TRY(forecast(r));
+  if (r->scenario.json) return muon_cli_print_json(muon_forecast_json(f));
+  muon_forecast_print(f, r->each_rank);
+  return MUON_OK;
+}
+
+int muon_cli_plan(int argc, char **argv) {
+  const struct argp_child children[] = {{.argp = &muon_cli_scenario, .group = 2}, {0}};
+  const struct argp parser = {
+      .options = options,
+      .parser = parse,
+      .args_doc = "CONFIG --ranks N",
+      .doc = "Predicts the load, traffic, memory and time of a step, with the live optimizer's "
+             "planner.\vCONFIG is a Hugging Face config.json, or a list with a shape such as "
+             "64x768x2048 on each line. With no layout option, any rank may own any matrix and "
+             "traffic is left out.",
+      .children = children};
+  request r = {.forecast = {.scenario = &r.scenario, .ranks_per_node = 8}};
+  argp_parse(&parser, argc, argv, 0, NULL, &r);
+  const muon_status status = plan(&r);
+  muon_scenario_destroy(&r.scenario);
+  free(r.forecast.shares);
+  free(r.speeds.data);
+  return muon_cli_finish(status);
+}

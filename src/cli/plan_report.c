@@ -1,0 +1,175 @@
+#include "cli/plan.h"
+
+#include <math.h>
+
+static const char *const mode_names[] = {"embedded", "service", "mixed"};
+
+#define SECONDS(value) muon_label_seconds(value).text
+#define BYTES(value) muon_label_bytes((double)(value)).text
+
+static bool is_open(muon_window window) { return window.longest > window.shortest; }
+
+static bool pays(const muon_forecast *f, muon_mode mode) {
+  const muon_prospect *p = &f->modes[mode];
+  return p->feasible &&
+         (!f->modes[MUON_EMBEDDED].feasible || is_open(p->prompt) || is_open(p->delayed));
+}
+
+/* ---- For people ---- */
+
+static void print_heading(const muon_forecast *f) {
+  const muon_scenario *s = f->scenario;
+  muon_scenario_print_model(s);
+  if (s->laid_out) {
+    muon_scenario_print_layout(s, f->services);
+  } else {
+    printf("Layout    none: any of %ld ranks may own any matrix, and traffic is left out\n",
+           s->mesh.ranks);
+  }
+  printf("Costs     %s, ", muon_scenario_methods(f->methods).text);
+  printf(f->hardware ? "by the formula for %s" : "by the profile %s",
+         f->hardware ? f->hardware : s->config.profile_path);
+  if (s->laid_out) printf(", %ld ranks per node", f->ranks_per_node);
+  printf("\n\nPredicted per step. Times and state are the worst rank's; bytes are all ranks'.\n");
+}
+
+static void print_policies(const muon_forecast *f) {
+  const char *const row = "%-14s %9s %10s %11s %10s %11s %13s %10s%s\n";
+  printf(row, "policy", "imbalance", "step", "arithmetic", "transfers", "in nodes", "between nodes",
+         "state", "");
+  for (muon_policy policy = 0; policy < MUON_POLICIES; policy++) {
+    const muon_summary *p = &f->policies[policy];
+    char imbalance[32];
+    snprintf(imbalance, sizeof imbalance, "%.3f", p->imbalance);
+    printf(row, muon_policy_name(policy), imbalance, SECONDS(p->seconds), SECONDS(p->work_seconds),
+           SECONDS(p->wire_seconds), BYTES(p->sent_bytes[MUON_NEAR]),
+           BYTES(p->sent_bytes[MUON_FAR]), BYTES(p->state_bytes),
+           p->within_caps ? "" : "  past a cap");
+  }
+}
+
+static void print_rank(const muon_forecast *f, const char *label, int64_t rank) {
+  const muon_share *s = &f->shares[rank];
+  printf("%-8s %6ld %8ld %7ld %10s %11s %11s %11s %10s\n", label, rank, s->matrices, s->batches,
+         SECONDS(s->seconds), SECONDS(s->work_seconds),
+         BYTES(s->sent_bytes[MUON_NEAR] + s->sent_bytes[MUON_FAR]),
+         BYTES(s->received_bytes[MUON_NEAR] + s->received_bytes[MUON_FAR]), BYTES(s->state_bytes));
+}
+
+static void print_ranks(const muon_forecast *f, bool each_rank) {
+  const int64_t trainers = f->scenario->mesh.ranks;
+  printf("\n%-8s %6s %8s %7s %10s %11s %11s %11s %10s\n", "", "rank", "matrices", "batches", "step",
+         "arithmetic", "sent", "received", "state");
+  int64_t slowest = 0, fastest = 0;
+  for (int64_t rank = 0; rank < trainers + f->services; rank++) {
+    if (each_rank) print_rank(f, rank < trainers ? "trainer" : "service", rank);
+    if (f->shares[rank].seconds > f->shares[slowest].seconds) slowest = rank;
+    if (f->shares[rank].seconds < f->shares[fastest].seconds) fastest = rank;
+  }
+  if (each_rank) return;
+  print_rank(f, "slowest", slowest);
+  print_rank(f, "fastest", fastest);
+}
+
+static void print_window(muon_mode mode, const char *how, muon_window window) {
+  if (!is_open(window)) return;
+  printf("  %s, %s: if a forward and backward pass takes %s to %s\n", mode_names[mode], how,
+         SECONDS(window.shortest), SECONDS(window.longest));
+}
+
+static void print_modes(const muon_forecast *f) {
+  const char *const row = "%-14s %10s %19s %16s %14s\n";
+  putchar('\n');
+  printf(row, "mode", "step", "trainer, with delay", "state: trainer", "any rank");
+  for (muon_mode mode = 0; mode < MUON_MODES; mode++) {
+    const muon_summary *p = &f->modes[mode].summary;
+    if (f->modes[mode].feasible) {
+      printf(row, mode_names[mode], SECONDS(p->seconds), SECONDS(p->trainer_seconds),
+             BYTES(p->trainer_state_bytes), BYTES(p->state_bytes));
+    } else {
+      printf("%-14s does not fit the state caps\n", mode_names[mode]);
+    }
+  }
+  printf("\n%ld service ranks ", f->weighed_services);
+  if (!f->modes[MUON_EMBEDDED].feasible) {
+    puts("pay: the trainers alone cannot hold the state.");
+  } else if (!pays(f, MUON_SERVICE) && !pays(f, MUON_MIXED)) {
+    puts("would not pay for themselves in time; they only free the trainers' memory.");
+  } else {
+    puts("would pay for themselves in time:");
+  }
+  for (muon_mode mode = MUON_SERVICE; mode < MUON_MODES; mode++) {
+    print_window(mode, "with no delay", f->modes[mode].prompt);
+    print_window(mode, "with the delay", f->modes[mode].delayed);
+  }
+}
+
+void muon_forecast_print(const muon_forecast *forecast, bool each_rank) {
+  print_heading(forecast);
+  print_policies(forecast);
+  print_ranks(forecast, each_rank);
+  if (forecast->scenario->laid_out) {
+    print_modes(forecast);
+  } else {
+    puts("\nWhether service ranks would pay depends on traffic: give --ep, --pp or --fsdp.");
+  }
+}
+
+/* ---- As JSON ---- */
+
+static json_t *summary_json(const muon_summary *p) {
+  return json_pack("{s:f, s:f, s:f, s:f, s:f, s:I, s:I, s:I, s:I, s:b}", "imbalance", p->imbalance,
+                   "predicted_seconds", p->seconds, "trainer_seconds", p->trainer_seconds,
+                   "arithmetic_seconds", p->work_seconds, "transfer_seconds", p->wire_seconds,
+                   "state_bytes", (json_int_t)p->state_bytes, "trainer_state_bytes",
+                   (json_int_t)p->trainer_state_bytes, "bytes_in_nodes",
+                   (json_int_t)p->sent_bytes[MUON_NEAR], "bytes_between_nodes",
+                   (json_int_t)p->sent_bytes[MUON_FAR], "within_caps", p->within_caps);
+}
+
+/* The model's limits keep m2n below 2^60. */
+static json_t *share_json(const muon_share *s, bool service) {
+  return json_pack("{s:b, s:I, s:I, s:I, s:f, s:f, s:f, s:I, s:I, s:I}", "service", service,
+                   "matrices", (json_int_t)s->matrices, "batches", (json_int_t)s->batches, "m2n",
+                   (json_int_t)s->m2n, "flops", s->flops, "arithmetic_seconds", s->work_seconds,
+                   "predicted_seconds", s->seconds, "state_bytes", (json_int_t)s->state_bytes,
+                   "sent_bytes", (json_int_t)s->sent_bytes[MUON_NEAR] + s->sent_bytes[MUON_FAR],
+                   "received_bytes",
+                   (json_int_t)s->received_bytes[MUON_NEAR] + s->received_bytes[MUON_FAR]);
+}
+
+static json_t *window_json(muon_window window) {
+  return is_open(window) ? json_pack("[f, f]", window.shortest, window.longest) : json_null();
+}
+
+static json_t *service_json(const muon_forecast *f) {
+  json_t *modes = json_object();
+  for (muon_mode mode = 0; mode < MUON_MODES; mode++) {
+    const muon_prospect *p = &f->modes[mode];
+    json_t *entry = p->feasible ? summary_json(&p->summary) : json_null();
+    if (p->feasible && mode != MUON_EMBEDDED) {
+      json_object_set_new(entry, "pays_between", window_json(p->prompt));
+      json_object_set_new(entry, "pays_with_delay_between", window_json(p->delayed));
+    }
+    json_object_set_new(modes, mode_names[mode], entry);
+  }
+  return json_pack("{s:I, s:b, s:o}", "ranks", (json_int_t)f->weighed_services, "pays",
+                   pays(f, MUON_SERVICE) || pays(f, MUON_MIXED), "modes", modes);
+}
+
+json_t *muon_forecast_json(const muon_forecast *f) {
+  const muon_scenario *s = f->scenario;
+  json_t *report = muon_scenario_json(s), *policies = json_object(), *ranks = json_array();
+  for (muon_policy policy = 0; policy < MUON_POLICIES; policy++)
+    json_object_set_new(policies, muon_policy_name(policy), summary_json(&f->policies[policy]));
+  for (int64_t rank = 0; rank < s->mesh.ranks + f->services; rank++)
+    json_array_append_new(ranks, share_json(&f->shares[rank], rank >= s->mesh.ranks));
+  json_object_update_new(report, summary_json(&f->policies[s->config.policy]));
+  json_object_update_new(
+      report, json_pack("{s:I, s:s, s:s, s:s, s:o, s:o, s:o}", "services", (json_int_t)f->services,
+                        "method", muon_scenario_methods(f->methods).text, "hardware",
+                        f->hardware ? f->hardware : "profile", "traffic",
+                        s->laid_out ? "counted" : "left out", "policies", policies, "service",
+                        s->laid_out ? service_json(f) : json_null(), "ranks", ranks));
+  return report;
+}

@@ -1,0 +1,69 @@
+#include "cli/cli.h"
+
+#include <signal.h>
+
+typedef struct request {
+  muon_world_options world;
+  muon_resources resources;
+  bool on_cpu;
+} request;
+
+enum { TIMEOUT = 0x200, CPU };
+
+static const struct argp_option options[] = {
+    {"timeout", TIMEOUT, "SECONDS", 0,
+     "Deadline of a call once a trainer has entered it (default: MUONSHARD_TIMEOUT_MS, or 30 "
+     "minutes). An idle service waits without limit.",
+     0},
+    {"cpu", CPU, NULL, 0, "Compute on the CPU even if the trainers use GPUs", 0},
+    {0},
+};
+
+static error_t parse(int key, char *text, struct argp_state *state) {
+  request *asked = state->input;
+  switch (key) {
+  case ARGP_KEY_INIT:
+    state->child_inputs[0] = &asked->resources;
+    return 0;
+  case TIMEOUT:
+    asked->world.timeout_ms = (int64_t)(1e3 * muon_cli_real(state, "--timeout", text, 1e-3, 1e9));
+    return 0;
+  case CPU:
+    asked->on_cpu = true;
+    return 0;
+  default:
+    return ARGP_ERR_UNKNOWN;
+  }
+}
+
+#define HOW_TO_START "mpirun -n 2 TRAINER : -n 2 muonshard serve"
+
+/* After an error the world stays: leaving it is collective, and the others may never come. The
+ * nonzero exit makes the launcher end the job. */
+static muon_status serve(const request *asked) {
+  muon_world *world = NULL;
+  const muon_status status = muon_world_create(&asked->world, &world);
+  MUON_CHECK(status != MUON_ERROR_ARGUMENT, status,
+             "%s\nStart it in one job with the trainers: " HOW_TO_START, muon_last_error());
+  MUON_TRY(status);
+  MUON_TRY(muon_serve(world, &asked->resources, asked->on_cpu));
+  return muon_world_destroy(world);
+}
+
+int muon_cli_serve(int argc, char **argv) {
+  const struct argp_child children[] = {{.argp = &muon_cli_resources}, {0}};
+  const struct argp parser = {
+      .options = options,
+      .parser = parse,
+      .doc =
+          "Owns the optimizer's state and arithmetic for the trainers of the same job, and exits "
+          "when they finish.\vThe trainers describe the model, so no option is needed:\n"
+          "  " HOW_TO_START,
+      .children = children};
+  request asked = {.world = {.service = true}};
+  argp_parse(&parser, argc, argv, 0, NULL, &asked);
+  /* Slurm warns every task of a preemption, and the trainers' last checkpoint needs this state. */
+  signal(SIGTERM, SIG_IGN);
+  signal(SIGUSR1, SIG_IGN);
+  return muon_cli_finish(serve(&asked));
+}

@@ -1,0 +1,55 @@
+/* A model that is not running, and how pipeline, expert and FSDP degrees would cut it. */
+#ifndef MUON_MESH_H
+#define MUON_MESH_H
+
+#include "plan/problem.h"
+
+/* A Muon parameter of a decoder layer. A stack holds routed experts. */
+typedef struct muon_weight {
+  char name[64];
+  int32_t layer;
+  int64_t stack; /* 0: a single matrix */
+  int64_t rows;
+  int64_t cols;
+  bool transposed;
+  muon_split split; /* its `sizes` is unused */
+  int64_t sizes[4]; /* all 0: equal blocks */
+} muon_weight;
+
+typedef struct muon_model {
+  const char *family;
+  int32_t layers;
+  int64_t matrices;
+  int64_t elements;
+  muon_weight *weights; /* in the order of the forward pass */
+  int64_t weight_count;
+} muon_model;
+
+/* Takes types, method and `partial` from `common`. The result points into `weight`. */
+muon_parameter muon_weight_parameter(const muon_weight *weight, const muon_parameter *common);
+
+/* Stages are runs of consecutive ranks. Inside one, consecutive ranks hold different experts and
+ * different shards, and what the degrees leave over is replicated. As in torchtitan, expert
+ * parallelism borrows its ranks from FSDP, which cuts a rank's experts fsdp / ep ways. */
+typedef struct muon_mesh {
+  int64_t ranks; /* trainers */
+  int64_t pp;
+  int64_t ep;
+  int64_t fsdp;
+} muon_mesh;
+
+/* Fills in degrees that are 0: FSDP over a whole stage, and nothing else. Refuses degrees that do
+ * not fit each other or the model. */
+muon_status muon_mesh_complete(muon_mesh *mesh, const muon_model *model);
+
+/* The number of the weight's shard that a rank holds, or -1 in another stage. */
+int64_t muon_mesh_shard(const muon_mesh *mesh, const muon_model *model, const muon_weight *weight,
+                        int64_t rank);
+/* It may be empty. */
+muon_box muon_mesh_box(const muon_mesh *mesh, const muon_weight *weight, int64_t shard);
+
+/* Adds the model's matrices as the mesh holds them. With no mesh they cause no traffic. */
+muon_status muon_mesh_describe(const muon_mesh *mesh, const muon_model *model,
+                               const muon_parameter *common, muon_problem *problem);
+
+#endif
