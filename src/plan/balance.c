@@ -153,6 +153,23 @@ static muon_status find_rival(contest *c, muon_policy *rival, double *bound) {
   return MUON_OK;
 }
 
+/* Tries again with few, large batches if starting batches takes a real share of the step. */
+static muon_status consolidate(contest *c) {
+  const muon_problem *problem = c->ledger.problem;
+  const int32_t owners = problem->args.member_count - problem->first_owner;
+  const double fewest = fmax(1, (double)problem->kind_ids.count / owners);
+  double saving = 0;
+  for (int32_t rank = problem->first_owner; rank < problem->args.member_count; rank++) {
+    saving += ((double)c->shares[rank].batches - fewest) * problem->args.profile->batch_seconds /
+              muon_problem_rate(problem, rank) / owners;
+  }
+  if (saving < WORTH_MOVING * c->seconds) return MUON_OK;
+  /* The nudge keeps a rank that would just reach the level from stopping one matrix short. */
+  const muon_status status = muon_search_fill(&c->ledger, (c->seconds - saving) * (1 + 1e-9));
+  if (status == MUON_OK) return improve(c, c->seconds);
+  return status == MUON_ERROR_ARGUMENT ? MUON_OK : status;
+}
+
 static muon_status run_balanced(contest *c) {
   muon_policy rival = MUON_POLICY_M2N;
   double bound;
@@ -164,7 +181,7 @@ static muon_status run_balanced(contest *c) {
   } else if (status != MUON_ERROR_ARGUMENT || isinf(bound)) {
     return status;
   }
-  if (!isinf(c->seconds)) return MUON_OK;
+  if (!isinf(c->seconds)) return consolidate(c);
   MUON_TRY(muon_search_start(&c->ledger, rival));
   MUON_TRY(offer(c, bound));
   return improve(c, bound);

@@ -14,6 +14,7 @@ typedef struct turn {
 typedef struct greedy {
   muon_ledger *ledger;
   criterion criterion;
+  double level; /* a winner keeps its turn while it bids less */
   turn *turns;
   double *m2n; /* of each rank */
   muon_tournament candidates;
@@ -51,8 +52,8 @@ static muon_status auction(greedy *g, int32_t lot, const int32_t *ranks, int32_t
   const double m2n = muon_kind_m2n(muon_lot_kind(g->ledger->problem, lot));
   for (int32_t i = 0; i < count; i++) g->candidates.keys[i] = bid(g, lot, ranks[i]);
   muon_tournament_start(&g->candidates, count);
-  for (; *left > 0; --*left) {
-    const int32_t i = muon_tournament_winner(&g->candidates);
+  for (int32_t i = muon_tournament_winner(&g->candidates); *left > 0; --*left) {
+    if (g->candidates.keys[i] >= g->level) i = muon_tournament_winner(&g->candidates);
     if (isinf(g->candidates.keys[i])) break;
     MUON_TRY(muon_ledger_apply(g->ledger, (muon_change){lot, ranks[i], 1}));
     g->m2n[ranks[i]] += m2n;
@@ -91,8 +92,8 @@ static muon_status place_lots(greedy *g) {
   return MUON_OK;
 }
 
-static muon_status largest_first(muon_ledger *ledger, criterion by) {
-  greedy g = {.ledger = ledger, .criterion = by};
+static muon_status largest_first(muon_ledger *ledger, criterion by, double level) {
+  greedy g = {.ledger = ledger, .criterion = by, .level = level};
   muon_ledger_clear(ledger);
   const muon_status status = place_lots(&g);
   muon_tournament_destroy(&g.candidates);
@@ -136,9 +137,13 @@ static muon_status in_turn(muon_ledger *ledger, bool by_shape) {
 }
 
 muon_status muon_search_start(muon_ledger *ledger, muon_policy policy) {
-  if (policy == MUON_POLICY_BALANCED) return largest_first(ledger, SOONEST);
-  if (policy == MUON_POLICY_M2N) return largest_first(ledger, LEAST_M2N);
+  if (policy == MUON_POLICY_BALANCED) return largest_first(ledger, SOONEST, 0);
+  if (policy == MUON_POLICY_M2N) return largest_first(ledger, LEAST_M2N, 0);
   return in_turn(ledger, policy == MUON_POLICY_EQUAL_COUNTS);
 }
 
-muon_status muon_search_pack(muon_ledger *ledger) { return largest_first(ledger, TIGHTEST); }
+muon_status muon_search_fill(muon_ledger *ledger, double level_seconds) {
+  return largest_first(ledger, SOONEST, level_seconds);
+}
+
+muon_status muon_search_pack(muon_ledger *ledger) { return largest_first(ledger, TIGHTEST, 0); }

@@ -8,6 +8,10 @@
  * holder that finishes it soonest; MUON_ERROR_ARGUMENT means that the caps left it no room. */
 muon_status muon_search_start(muon_ledger *ledger, muon_policy policy);
 
+/* As the balanced start, but a rank that takes a matrix goes on taking its like until it reaches
+ * `level_seconds`, which makes few and large batches. */
+muon_status muon_search_fill(muon_ledger *ledger, double level_seconds);
+
 /* Fills a ledger from scratch with an eye on the caps alone: the largest matrix first, to the rank
  * that it leaves the least room on. */
 muon_status muon_search_pack(muon_ledger *ledger);

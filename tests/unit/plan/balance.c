@@ -1,0 +1,148 @@
+#include "cluster.h"
+
+#include <string.h>
+
+#define EXPERT 2048, 7168
+#define EXPERT_STATE (4LL * 2048 * 7168)
+
+static cluster c;
+
+static void finish(void) { cluster_destroy(&c); }
+
+TestSuite(balance, .fini = finish);
+
+static void balance(void) {
+  cluster_pose(&c);
+  cluster_balance(&c, MUON_POLICY_BALANCED);
+}
+
+Test(balance, whole_experts_stay_beside_sharded_matrices_of_uneven_cost) {
+  for (muon_device_kind device = MUON_DEVICE_CPU; device <= MUON_DEVICE_CUDA; device++) {
+    cluster_destroy(&c);
+    cluster_start(&c, 4, 0, 4);
+    c.profile = muon_profile_default(device);
+    cluster_add(&c, 8, 16, 24, 0, 4, 0, 4);
+    for (int64_t side = 8; side <= 40; side += 8) cluster_add(&c, 1, side, 32, 1, 2, 0, 4);
+    balance();
+    for (int32_t expert = 0; expert < 8; expert++) cr_expect_eq(c.owners[expert], expert / 2);
+  }
+}
+
+Test(balance, an_idle_stage_takes_work_over_a_fast_link) {
+  cluster_start(&c, 2, 0, 2);
+  cluster_add(&c, 40, EXPERT, 0, 1, 0, 1);
+  balance();
+  cr_expect_geq(c.shares[1].matrices, 15);
+  cr_expect_eq(cluster_sent_bytes(&c), c.shares[1].matrices * EXPERT_STATE / 4 * 6);
+}
+
+Test(balance, nothing_crosses_a_link_that_is_slower_than_the_work) {
+  cluster_start(&c, 2, 0, 1);
+  c.profile.network_bytes_per_second = 1e9;
+  cluster_add(&c, 40, EXPERT, 0, 1, 0, 1);
+  balance();
+  cr_expect_eq(cluster_sent_bytes(&c), 0);
+}
+
+Test(balance, a_helper_on_the_same_node_is_preferred) {
+  cluster_start(&c, 4, 0, 2);
+  cluster_add(&c, 2, 7168, 18432, 0, 1, 2, 1);
+  balance();
+  cr_expect(c.shares[2].matrices == 1 && c.shares[3].matrices == 1);
+}
+
+Test(balance, work_follows_speed) {
+  cluster_start(&c, 1, 2, 3);
+  c.members[2].speed = 3;
+  c.profile.node_bytes_per_second = 1e15;
+  cluster_add(&c, 80, EXPERT, 0, 1, 0, 1);
+  balance();
+  cr_expect(c.shares[1].matrices == 20 && c.shares[2].matrices == 60);
+}
+
+Test(balance, a_cap_moves_even_whole_matrices) {
+  cluster_start(&c, 2, 0, 1);
+  c.members[0].state_cap_bytes = 3 * EXPERT_STATE;
+  cluster_add(&c, 16, EXPERT, 0, 2, 0, 2);
+  balance();
+  cr_expect(c.shares[0].matrices == 3 && c.shares[1].matrices == 13);
+}
+
+Test(balance, caps_that_only_a_tight_packing_meets_are_met) {
+  cluster_start(&c, 2, 0, 2);
+  c.members[0].state_cap_bytes = c.members[1].state_cap_bytes = 4LL * 64 * 600;
+  cluster_add(&c, 2, 64, 300, 1, 2, 0, 2);
+  cluster_add(&c, 3, 64, 200, 1, 2, 0, 2);
+  balance();
+  cr_expect_eq(c.shares[0].state_bytes, c.members[0].state_cap_bytes);
+}
+
+Test(balance, caps_that_cannot_be_met_are_an_error_with_every_policy) {
+  cluster_start(&c, 2, 0, 2);
+  c.members[0].state_cap_bytes = c.members[1].state_cap_bytes = EXPERT_STATE;
+  cluster_add(&c, 3, EXPERT, 1, 2, 0, 2);
+  cluster_pose(&c);
+  double seconds[2];
+  for (c.args.policy = 0; muon_policy_name(c.args.policy); c.args.policy++) {
+    cr_expect_eq(muon_plan_assign(&c.args, c.owners, seconds), MUON_ERROR_ARGUMENT);
+    cr_expect(strstr(muon_last_error(), " cap"), "%s", muon_last_error());
+  }
+}
+
+/* Longest first gives 3 + 2 + 2 against 3 + 2. */
+Test(balance, refinement_beats_longest_first) {
+  cluster_start(&c, 2, 0, 2);
+  c.profile.node_bytes_per_second = 1e18;
+  cluster_add(&c, 2, 1024, 3 << 20, 1, 2, 0, 2);
+  cluster_add(&c, 3, 1024, 2 << 20, 1, 2, 0, 2);
+  balance();
+  cr_expect_lt(muon_shares_imbalance(&c.problem, c.shares), 1.001);
+  cluster_balance(&c, MUON_POLICY_M2N);
+  cr_expect_gt(muon_shares_imbalance(&c.problem, c.shares), 1.16);
+}
+
+Test(balance, small_matrices_of_one_shape_stay_in_one_batch) {
+  cluster_start(&c, 4, 0, 4);
+  for (int64_t cols = 192; cols < 196; cols++) cluster_add(&c, 32, 64, cols, 0, 1, 0, 4);
+  balance();
+  for (int32_t rank = 0; rank < 4; rank++) cr_expect_eq(c.shares[rank].batches, 1);
+}
+
+Test(balance, mixed_mode_gives_the_service_only_what_must_move) {
+  cluster_start(&c, 2, 1, 2);
+  c.args.mixed = true;
+  cluster_add(&c, 2, EXPERT, 0, 2, 0, 2);
+  cluster_add(&c, 1, EXPERT, 1, 2, 0, 2);
+  cluster_add(&c, 1, EXPERT, 0, 1, 0, 2);
+  balance();
+  cr_expect_arr_eq(c.owners, ((int32_t[]){0, 1, 2, 2}), 4 * sizeof(int32_t));
+}
+
+/* A profile in which time is FLOPs alone. */
+static double kimi_imbalance(muon_policy policy) {
+  enum { RANKS = 1024 };
+  static muon_member members[RANKS];
+  static muon_share shares[RANKS];
+  for (int32_t rank = 0; rank < RANKS; rank++) members[rank] = (muon_member){.speed = 1};
+  const muon_profile flops = {MUON_DEVICE_CUDA, 1, 1, 1e30, 1, 1, .overlap = 0};
+  const muon_assign_args args = {.members = members, .member_count = RANKS, .profile = &flops};
+  const muon_parameter common = {.method = {.method = MUON_METHOD_GRAM_NS}};
+  muon_model model;
+  muon_problem problem;
+  OK(muon_model_read(MUON_TEST_DATA "/models/kimi-k2.json", 0, &model));
+  OK(muon_problem_create(&args, MUON_DEVICE_CUDA, &problem));
+  OK(muon_mesh_describe(NULL, &model, &common, &problem));
+  OK(muon_balance(&problem, policy, NULL, shares));
+  const double imbalance = muon_shares_imbalance(&problem, shares);
+  muon_problem_destroy(&problem);
+  muon_model_destroy(&model);
+  return imbalance;
+}
+
+Test(balance, kimi_k2_on_1024_ranks_is_within_two_percent_of_the_bound) {
+  cr_expect_leq(kimi_imbalance(MUON_POLICY_BALANCED), 1.02);
+  cr_expect_float_eq(kimi_imbalance(MUON_POLICY_M2N), 1.16, 0.02);
+  cr_expect_float_eq(kimi_imbalance(MUON_POLICY_EQUAL_COUNTS), 1.89, 0.02);
+  /* It depends on the order of the matrices, which decides whether two large ones meet. */
+  cr_expect_geq(kimi_imbalance(MUON_POLICY_ROUND_ROBIN), 1.4);
+}
