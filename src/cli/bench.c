@@ -15,6 +15,7 @@ typedef struct request {
   double pass_seconds;
   int64_t gpu; /* -1: by the local rank */
   const char *profile_output;
+  int64_t largest_side;
 } request;
 
 enum {
@@ -22,6 +23,7 @@ enum {
   WARMUP,
   PASS,
   WRITE_PROFILE,
+  LARGEST_SIDE,
   DEVICE,
   GPU,
   WORKSPACE,
@@ -44,6 +46,8 @@ static const struct argp_option options[] = {
     {"write-profile", WRITE_PROFILE, "FILE", 0,
      "Measure the costs of --method and of the links instead; adds to --profile if that is given",
      0},
+    {"largest-side", LARGEST_SIDE, "N", 0,
+     "The largest short side to profile (default: until a step takes 0.4 s)", 0},
     {"device", DEVICE, "KIND", 0, "cpu (default) or cuda", 0},
     {"gpu", GPU, "N", 0, "The CUDA ordinal (default: by the rank's place on its node)", 0},
     {"workspace", WORKSPACE, "SIZE", 0, "Cap on a rank's scratch memory", 0},
@@ -116,6 +120,10 @@ static error_t parse(int key, char *text, struct argp_state *state) {
   case WRITE_PROFILE:
     r->profile_output = text;
     break;
+  case LARGEST_SIDE:
+    r->largest_side = muon_cli_integer(state, "--largest-side", text, muon_profile_side(0),
+                                       muon_profile_side(MUON_PROFILE_SIDES - 1));
+    break;
   case GPU:
     r->gpu = muon_cli_integer(state, "--gpu", text, 0, 1023);
     break;
@@ -157,13 +165,16 @@ static int64_t peak_resident_bytes(void) {
   return 1024 * usage.ru_maxrss;
 }
 
-static muon_status find_methods(const muon_workload *workload, uint32_t *methods) {
-  const muon_model *model = &workload->scenario->model;
-  for (const muon_weight *w = model->weights; w < model->weights + model->weight_count; w++) {
+static muon_status find_methods(const muon_scenario *s, muon_measurement *m) {
+  for (const muon_weight *w = s->model.weights; w < s->model.weights + s->model.weight_count; w++) {
     for (int32_t block = 0; block < muon_max(w->split.blocks, 1); block++) {
       muon_block_info info;
-      MUON_TRY(muon_block_describe(workload->optimizer, w->name, block, &info));
-      *methods |= 1U << info.method;
+      muon_recipe recipe;
+      MUON_TRY(muon_block_describe(m->workload->optimizer, w->name, block, &info));
+      MUON_TRY(
+          muon_recipe_resolve(&s->common.method, s->config.device, info.rows, info.cols, &recipe));
+      m->methods |= 1U << info.method;
+      m->half_flops += (double)info.matrices * muon_recipe_flops(&recipe).half;
     }
   }
   return MUON_OK;
@@ -176,7 +187,7 @@ static muon_status measure(const request *r, const muon_bench *bench, muon_workl
   MUON_NEW(m->resident_bytes, bench->info.trainers);
   const int64_t resident_before = peak_resident_bytes();
   MUON_TRY(muon_workload_create(bench, &r->scenario, workload));
-  MUON_TRY(find_methods(workload, &m->methods));
+  MUON_TRY(find_methods(&r->scenario, m));
   double ignored;
   for (int64_t step = 0; step < r->warmup; step++)
     MUON_TRY(muon_workload_step(workload, r->pass_seconds, &ignored));
@@ -214,8 +225,9 @@ static muon_status time_scenario(request *r, const muon_bench *bench) {
 static muon_status run(request *r) {
   muon_bench bench = {0};
   MUON_TRY(open_bench(r, &bench));
-  MUON_TRY(r->profile_output ? muon_bench_write_profile(&bench, &r->scenario, r->profile_output)
-                             : time_scenario(r, &bench));
+  MUON_TRY(r->profile_output
+               ? muon_bench_write_profile(&bench, &r->scenario, r->largest_side, r->profile_output)
+               : time_scenario(r, &bench));
   bench.device->table->event_destroy(bench.device, bench.event);
   bench.device->table->close(bench.device);
   muon_scenario_destroy(&r->scenario);

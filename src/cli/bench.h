@@ -56,6 +56,7 @@ typedef struct muon_measurement {
   muon_timing timing;
   double period_seconds; /* from one step to the next, the pass included */
   uint32_t methods;
+  double half_flops;  /* of a step, on 16-bit inputs */
   muon_stats *before; /* of every rank */
   muon_stats *after;
   int64_t *resident_bytes; /* each trainer's peak, over what it had before the workload */
@@ -64,8 +65,9 @@ typedef struct muon_measurement {
 void muon_measurement_print(const muon_measurement *measurement);
 json_t *muon_measurement_json(const muon_measurement *measurement);
 
-/* Collective. Measures the scenario's method on shapes of its own, and the links. */
+/* Collective. Measures the scenario's method on shapes of its own, and the links. With
+ * `largest_side` 0 it stops where steps grow long. */
 muon_status muon_bench_write_profile(const muon_bench *bench, const muon_scenario *scenario,
-                                     const char *path);
+                                     int64_t largest_side, const char *path);
 
 #endif

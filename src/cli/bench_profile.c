@@ -152,7 +152,7 @@ static muon_status measure_link(survey *s) {
 }
 
 muon_status muon_bench_write_profile(const muon_bench *bench, const muon_scenario *scenario,
-                                     const char *path) {
+                                     int64_t largest_side, const char *path) {
   MUON_REQUIRE(bench->info.services == 0 && !scenario->path && scenario->shapes.size == 0,
                "--write-profile chooses its own shapes; give it no model and no service ranks");
   survey s = {bench, scenario, muon_profile_default(scenario->config.device), 1};
@@ -161,7 +161,8 @@ muon_status muon_bench_write_profile(const muon_bench *bench, const muon_scenari
   MUON_TRY(measure_latency(&s));
   MUON_TRY(measure_memory(&s));
   double seconds = 0;
-  for (int32_t i = 0; i < MUON_PROFILE_SIDES && seconds < LONGEST_STEP_SECONDS; i++) {
+  for (int32_t i = 0; i < MUON_PROFILE_SIDES; i++) {
+    if (largest_side ? muon_profile_side(i) > largest_side : seconds > LONGEST_STEP_SECONDS) break;
     if (bench->info.rank == 0) fprintf(stderr, "measuring short side %ld\n", muon_profile_side(i));
     MUON_TRY(measure_side(&s, i, &seconds));
   }

@@ -116,11 +116,12 @@ json_t *muon_measurement_json(const muon_measurement *m) {
     json_array_append_new(ranks, rank_json(m, rank));
   json_object_update_new(
       report,
-      json_pack("{s:i, s:s, s:s, s:s, s:b, s:b, s:I, s:f, s:f}", "services",
+      json_pack("{s:i, s:s, s:s, s:s, s:b, s:b, s:I, s:f, s:f, s:f}", "services",
                 w->bench->info.services, "method", muon_scenario_methods(m->methods).text, "device",
                 w->bench->device->name, "transport", muon_transport_name(w->optimizer), "early",
                 config->early, "delay", config->delay, "steps", (json_int_t)m->steps,
-                "pass_seconds", m->pass_seconds, "setup_seconds", w->setup_seconds));
+                "pass_seconds", m->pass_seconds, "setup_seconds", w->setup_seconds, "half_flops",
+                m->half_flops));
   json_object_update_new(report,
                          json_pack("{s:f, s:f, s:f, s:f, s:f, s:f, s:f, s:I, s:o}", "step_seconds",
                                    m->timing.median, "least_seconds", m->timing.least,

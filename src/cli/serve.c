@@ -36,16 +36,11 @@ static error_t parse(int key, char *text, struct argp_state *state) {
   }
 }
 
-#define HOW_TO_START "mpirun -n 2 TRAINER : -n 2 muonshard serve"
-
 /* After an error the world stays: leaving it is collective, and the others may never come. The
  * nonzero exit makes the launcher end the job. */
 static muon_status serve(const request *asked) {
   muon_world *world = NULL;
-  const muon_status status = muon_world_create(&asked->world, &world);
-  MUON_CHECK(status != MUON_ERROR_ARGUMENT, status,
-             "%s\nStart it in one job with the trainers: " HOW_TO_START, muon_last_error());
-  MUON_TRY(status);
+  MUON_TRY(muon_world_create(&asked->world, &world));
   MUON_TRY(muon_serve(world, &asked->resources, asked->on_cpu));
   return muon_world_destroy(world);
 }
@@ -58,7 +53,7 @@ int muon_cli_serve(int argc, char **argv) {
       .doc =
           "Owns the optimizer's state and arithmetic for the trainers of the same job, and exits "
           "when they finish.\vThe trainers describe the model, so no option is needed:\n"
-          "  " HOW_TO_START,
+          "  mpirun -n 2 TRAINER : -n 2 muonshard serve",
       .children = children};
   request asked = {.world = {.service = true}};
   argp_parse(&parser, argc, argv, 0, NULL, &asked);
