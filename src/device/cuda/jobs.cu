@@ -30,7 +30,7 @@ MUON_DEVICE octet direction(const muon_job &job, int64_t cols, int64_t row, int6
                             bool advance, bool *moving) {
   const span kept = span_of(muon_view{job.momentum, MUON_F32, cols, 1}, row, col, count);
   octet momentum = job.momentum ? load(kept) : octet{};
-  octet x = load(span_of(job.gradient, row, col, count));
+  octet x = job.gradient.data ? load(span_of(job.gradient, row, col, count)) : octet{};
 #pragma unroll
   for (int i = 0; i < 8; i++) {
     const float g = job.gradient_scale * x.at[i];

@@ -1,0 +1,34 @@
+# build/emulated is a second prefix: copies of the programs, beside modules that run on the CPU.
+enable_language(CXX)
+find_package(CUDAToolkit REQUIRED QUIET)
+set(CMAKE_CXX_STANDARD 17)
+set(prefix ${PROJECT_BINARY_DIR}/emulated)
+set(cuda ${PROJECT_SOURCE_DIR}/src/device/cuda)
+add_compile_definitions(OMPI_SKIP_MPICXX)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O2;-Wall;-Wno-unknown-pragmas;-Wno-psabi;-fno-strict-aliasing>")
+include_directories(SYSTEM ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+
+# Under NCCL's name, so that the NCCL module finds it in the process.
+add_library(emulator SHARED hopper.cpp libraries.cpp nccl.cpp runtime.cpp threads.cpp)
+target_link_libraries(emulator PRIVATE muon_base PkgConfig::LAPACKE MPI::MPI_C)
+set_target_properties(emulator PROPERTIES OUTPUT_NAME nccl SOVERSION 2
+                      LIBRARY_OUTPUT_DIRECTORY ${prefix}/lib)
+
+file(GLOB host CONFIGURE_DEPENDS ${cuda}/*.c)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${cuda}/*.cu)
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
+    "-include;${CMAKE_CURRENT_SOURCE_DIR}/language.h;-ffp-contract=off;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
+add_library(emulated_cuda MODULE ${host} ${kernels})
+add_library(emulated_nccl MODULE ${PROJECT_SOURCE_DIR}/src/transport/nccl.c)
+foreach(name cuda nccl)
+  target_link_libraries(emulated_${name} PRIVATE muon_base emulator)
+  set_target_properties(emulated_${name} PROPERTIES PREFIX "" OUTPUT_NAME ${name}
+                        LIBRARY_OUTPUT_DIRECTORY ${prefix}/lib/muonshard)
+endforeach()
+target_link_libraries(emulated_cuda PRIVATE CUDA::cublasLt)
+
+add_custom_target(emulated ALL
+  COMMAND ${CMAKE_COMMAND} -E make_directory ${prefix}/bin
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:test-gpu> $<TARGET_FILE:bench-products> ${prefix}/bin
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:muon_mpi> ${prefix}/lib/muonshard
+  DEPENDS emulated_cuda emulated_nccl)

@@ -1,0 +1,71 @@
+/* CUDA C++ for a host compiler. It is included ahead of each .cu file, and stands in for ptx.cuh.
+ */
+#ifndef MUON_EMULATOR_LANGUAGE_H
+#define MUON_EMULATOR_LANGUAGE_H
+#define MUON_HOPPER_PTX_CUH
+
+#include "emulator.h"
+
+#include <cstring>
+#include <cuda.h>
+
+#undef __shared__
+#undef __launch_bounds__
+#define __shared__ static
+#define __launch_bounds__(...)
+#define cudaLaunchKernel launch_on_fibers
+#define cudaFuncSetAttribute(kernel, attribute, bytes)                                             \
+  ((bytes) <= emulator::SHARED_BYTES ? cudaSuccess : cudaErrorInvalidValue)
+
+template <typename Arguments>
+cudaError_t launch_on_fibers(void (*kernel)(Arguments), dim3 grid, dim3 block, void **pointers,
+                             size_t, cudaStream_t stream) {
+  static_assert(sizeof(Arguments) <= 32764);
+  emulator::enqueue(stream, [=, arguments = *static_cast<Arguments *>(pointers[0])] {
+    emulator::run_grid(grid.x, block.x, [&] { kernel(arguments); });
+    return true;
+  });
+  return cudaSuccess;
+}
+
+void __syncthreads();
+
+template <typename T> T __shfl_sync(unsigned, T value, unsigned lane) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = emulator::exchange(bits, lane);
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+template <typename T> T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
+  return __shfl_sync(mask, value, (threadIdx.x % 32) ^ distance);
+}
+
+inline int atomicOr(int *at, int bits) { return __atomic_fetch_or(at, bits, __ATOMIC_RELAXED); }
+inline int atomicAdd(int *at, int more) { return __atomic_fetch_add(at, more, __ATOMIC_RELAXED); }
+
+char *dynamic_shared();
+uint32_t shared_address(const void *pointer);
+void barrier_init(uint32_t barrier, int arrivals);
+void barrier_arrive_expecting(uint32_t barrier, int bytes);
+bool barrier_passed(uint32_t barrier, uint32_t parity);
+void copy_box(uint32_t to, const CUtensorMap *map, int x, int y, int z, uint32_t barrier);
+void wgmma_issue(float *d, int width, uint64_t a, bool across_a, uint64_t b, bool across_b);
+void wgmma_commit();
+void wgmma_drain(size_t pending);
+
+inline void warpgroup_barrier(int id) { emulator::barrier(id, 128); }
+inline void barrier_arrive(uint32_t barrier) { barrier_arrive_expecting(barrier, 0); }
+inline void prefetch(const void *global) { *static_cast<const volatile char *>(global); }
+inline void fence_async_proxy() {}
+inline void pin(float &) {}
+inline void wgmma_fence() {}
+template <int> void shrink_registers() {}
+template <int> void grow_registers() {}
+template <int Pending> void wgmma_wait() { wgmma_drain(Pending); }
+template <int Width, bool AcrossA, bool AcrossB> void wgmma(float *d, uint64_t a, uint64_t b) {
+  wgmma_issue(d, Width, a, AcrossA, b, AcrossB);
+}
+
+#endif

@@ -1,0 +1,139 @@
+/* The parts of cuBLASLt and cuSOLVER that need a GPU. cuBLASLt's descriptors are the real ones. */
+#include "emulator.h"
+
+#include "device/element.h"
+
+#include <cblas.h>
+#include <cublasLt.h>
+#include <cusolverDn.h>
+#include <lapacke.h>
+#include <vector>
+
+namespace {
+
+template <typename T, typename Get, typename Object, typename Name>
+T attribute(Get get, Object object, Name name) {
+  T value{};
+  size_t written = 0;
+  EXPECT(get(object, name, &value, sizeof value, &written) == CUBLAS_STATUS_SUCCESS);
+  return value;
+}
+
+/* Column-major. */
+struct operand {
+  void *data;
+  muon_dtype type;
+  int rows;
+  int cols;
+  int64_t ld;
+  int64_t stride;
+  int count;
+
+  operand(const void *memory, cublasLtMatrixLayout_t layout) : data(const_cast<void *>(memory)) {
+    const auto get = cublasLtMatrixLayoutGetAttribute;
+    type = attribute<uint32_t>(get, layout, CUBLASLT_MATRIX_LAYOUT_TYPE) == CUDA_R_32F ? MUON_F32
+                                                                                       : MUON_F16;
+    rows = int(attribute<uint64_t>(get, layout, CUBLASLT_MATRIX_LAYOUT_ROWS));
+    cols = int(attribute<uint64_t>(get, layout, CUBLASLT_MATRIX_LAYOUT_COLS));
+    ld = attribute<int64_t>(get, layout, CUBLASLT_MATRIX_LAYOUT_LD);
+    stride = attribute<int64_t>(get, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET);
+    count = attribute<int32_t>(get, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT);
+    EXPECT(rows > 0 && cols > 0 && ld >= rows && uintptr_t(data) % 16 == 0);
+    EXPECT((ld | stride) * muon_dtype_bytes(type) % 16 == 0);
+  }
+
+  std::vector<float> read(int matrix) const {
+    std::vector<float> values(size_t(rows) * cols);
+    for (int64_t j = 0; j < cols; j++)
+      for (int64_t i = 0; i < rows; i++)
+        values[j * rows + i] = muon_load(data, type, matrix * stride + j * ld + i);
+    return values;
+  }
+
+  void write(int matrix, const std::vector<float> &values) const {
+    for (int64_t j = 0; j < cols; j++)
+      for (int64_t i = 0; i < rows; i++)
+        muon_store(data, type, matrix * stride + j * ld + i, values[j * rows + i]);
+  }
+};
+
+cudaStream_t solver_stream;
+
+} // namespace
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t *) { return CUBLAS_STATUS_SUCCESS; }
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t) { return CUBLAS_STATUS_SUCCESS; }
+
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
+    cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+    cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatmulPreference_t, int,
+    cublasLtMatmulHeuristicResult_t heuristicResultsArray[], int *returnAlgoCount) {
+  heuristicResultsArray[0] = {};
+  *returnAlgoCount = 1;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc, const void *alpha,
+                              const void *A, cublasLtMatrixLayout_t Adesc, const void *B,
+                              cublasLtMatrixLayout_t Bdesc, const void *beta, const void *C,
+                              cublasLtMatrixLayout_t Cdesc, void *D, cublasLtMatrixLayout_t Ddesc,
+                              const cublasLtMatmulAlgo_t *, void *, size_t, cudaStream_t stream) {
+  const operand a(A, Adesc), b(B, Bdesc), c(C, Cdesc), d(D, Ddesc);
+  const auto get = cublasLtMatmulDescGetAttribute;
+  const bool turn_a = attribute<int32_t>(get, computeDesc, CUBLASLT_MATMUL_DESC_TRANSA);
+  const bool turn_b = attribute<int32_t>(get, computeDesc, CUBLASLT_MATMUL_DESC_TRANSB);
+  const int depth = turn_a ? a.rows : a.cols;
+  EXPECT(a.type == b.type && c.type == d.type && (a.type == MUON_F16 || d.type == MUON_F32));
+  EXPECT(d.rows == (turn_a ? a.cols : a.rows) && d.cols == (turn_b ? b.rows : b.cols));
+  EXPECT(depth == (turn_b ? b.cols : b.rows) && c.rows == d.rows && c.cols == d.cols);
+  EXPECT(a.count == d.count && b.count == d.count && c.count == d.count);
+  EXPECT(C != D || Cdesc == Ddesc);
+  emulator::enqueue(stream, [=, scale = *static_cast<const float *>(alpha),
+                             kept = *static_cast<const float *>(beta)] {
+    for (int i = 0; i < d.count; i++) {
+      std::vector<float> sum = kept != 0 ? c.read(i) : std::vector<float>(size_t(d.rows) * d.cols);
+      cblas_sgemm(CblasColMajor, turn_a ? CblasTrans : CblasNoTrans,
+                  turn_b ? CblasTrans : CblasNoTrans, d.rows, d.cols, depth, scale,
+                  a.read(i).data(), a.rows, b.read(i).data(), b.rows, kept, sum.data(), d.rows);
+      d.write(i, sum);
+    }
+    return true;
+  });
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cusolverStatus_t cusolverDnCreate(cusolverDnHandle_t *) { return CUSOLVER_STATUS_SUCCESS; }
+cusolverStatus_t cusolverDnDestroy(cusolverDnHandle_t) { return CUSOLVER_STATUS_SUCCESS; }
+cusolverStatus_t cusolverGetVersion(int *version) { return *version = 0, CUSOLVER_STATUS_SUCCESS; }
+
+cusolverStatus_t cusolverDnSetStream(cusolverDnHandle_t, cudaStream_t streamId) {
+  return solver_stream = streamId, CUSOLVER_STATUS_SUCCESS;
+}
+
+cusolverStatus_t cusolverDnSgeqrf_bufferSize(cusolverDnHandle_t, int, int n, float *, int,
+                                             int *lwork) {
+  return *lwork = 32 * n, CUSOLVER_STATUS_SUCCESS;
+}
+
+cusolverStatus_t cusolverDnSorgqr_bufferSize(cusolverDnHandle_t, int, int n, int, const float *,
+                                             int, const float *, int *lwork) {
+  return *lwork = 64 * n, CUSOLVER_STATUS_SUCCESS;
+}
+
+cusolverStatus_t cusolverDnSgeqrf(cusolverDnHandle_t, int m, int n, float *A, int lda, float *TAU,
+                                  float *Workspace, int Lwork, int *devInfo) {
+  emulator::enqueue(solver_stream, [=] {
+    *devInfo = LAPACKE_sgeqrf_work(LAPACK_COL_MAJOR, m, n, A, lda, TAU, Workspace, Lwork);
+    return true;
+  });
+  return CUSOLVER_STATUS_SUCCESS;
+}
+
+cusolverStatus_t cusolverDnSorgqr(cusolverDnHandle_t, int m, int n, int k, float *A, int lda,
+                                  const float *tau, float *work, int lwork, int *info) {
+  emulator::enqueue(solver_stream, [=] {
+    *info = LAPACKE_sorgqr_work(LAPACK_COL_MAJOR, m, n, k, A, lda, tau, work, lwork);
+    return true;
+  });
+  return CUSOLVER_STATUS_SUCCESS;
+}

@@ -1,0 +1,233 @@
+/* Every way that the CUDA device realizes a product, at sizes that reach it, against float64.
+ * MUONSHARD_HOPPER chooses the kernels, as it does for users. */
+#include "device/algebra.h"
+#include "device/element.h"
+
+#include <criterion/criterion.h>
+#include <stdlib.h>
+
+static muon_device *device;
+static uint64_t seed;
+static int64_t draws;
+
+static void open_gpu(void) {
+  if (muon_device_open(MUON_DEVICE_CUDA, &(muon_resources){0}, &device) == MUON_OK) return;
+  cr_assert_null(getenv("MUONSHARD_REQUIRE_GPU"), "%s", muon_last_error());
+  cr_skip_test("%s", muon_last_error());
+}
+
+static void close_gpu(void) {
+  if (device) device->table->close(device);
+}
+
+TestSuite(products, .init = open_gpu, .fini = close_gpu);
+TestSuite(large, .init = open_gpu, .fini = close_gpu);
+
+#define OK(call) cr_assert_eq(call, MUON_OK, "seed %lu: %s", seed, muon_last_error())
+
+static int64_t between(int64_t low, int64_t high) {
+  return low + muon_random(seed, draws++) % (high - low + 1);
+}
+
+typedef struct trial {
+  int64_t count;
+  int64_t rows;
+  int64_t cols;
+  int64_t depth;
+  muon_dtype from;
+  muon_dtype to;
+  muon_product product; /* all but its stacks */
+  bool in_place;        /* the last term is the output */
+  float least;          /* operands are uniform in [least, 1] */
+  int64_t row_step;     /* of the rows that are checked */
+} trial;
+
+/* A stack with a copy on the host. What lies between its rows is NaN. */
+typedef struct twin {
+  muon_stack stack;
+  void *host;
+  int64_t bytes;
+} twin;
+
+static int64_t place(const muon_stack *s, int64_t matrix, int64_t row, int64_t col) {
+  return matrix * s->stride + (s->transposed ? col * s->ld + row : row * s->ld + col);
+}
+
+static float at(const twin *t, int64_t matrix, int64_t row, int64_t col) {
+  return muon_load(t->host, t->stack.type, place(&t->stack, matrix, row, col));
+}
+
+static twin make_twin(const trial *t, muon_dtype type, int64_t rows, int64_t cols, bool operand,
+                      muon_fill fill) {
+  const bool transposed = operand && between(0, 1);
+  const int64_t ld = muon_round_up(transposed ? rows : cols, 8) + 8 * between(0, 1);
+  const int64_t stride = ld * ((transposed ? cols : rows) + between(0, 1));
+  twin made = {{NULL, type, transposed, rows, cols, ld, stride}, NULL, 0};
+  made.bytes = t->count * stride * muon_dtype_bytes(type);
+  made.host = memset(malloc((size_t)made.bytes), 0xFF, (size_t)made.bytes);
+  for (int64_t line = 0; line < t->count * rows; line++) {
+    for (int64_t row = line % rows, col = 0; col < cols; col++) {
+      const bool stored =
+          fill == MUON_FILL_FULL || (fill == MUON_FILL_UPPER ? col >= row : col <= row);
+      const float value = t->least + (1 - t->least) * (float)muon_random(seed, draws++) * 0x1p-32F;
+      const float outside = operand ? 0 : NAN;
+      muon_store(made.host, type, place(&made.stack, line / rows, row, col),
+                 stored ? value : outside);
+    }
+  }
+  OK(device->table->allocate(device, MUON_SPACE_DEVICE, made.bytes, &made.stack.data));
+  OK(device->table->transfer(device, made.stack.data, made.host, made.bytes));
+  return made;
+}
+
+enum { A, B, D, TERMS, TWINS = TERMS + MUON_MAX_TERMS };
+
+static void check_row(const trial *t, const twin *all, const twin *result, int64_t matrix,
+                      int64_t row, double *sums) {
+  const muon_product *p = &t->product;
+  const int64_t cols = p->d_fill == MUON_FILL_FULL ? t->cols : row + 1;
+  for (int64_t col = 0; col < cols; col++) {
+    double wanted = p->alpha * sums[col] + (row == col ? p->sum.identity : 0);
+    for (int i = 0; i < MUON_MAX_TERMS; i++) {
+      const twin *term = p->sum.terms[i].stack.data == p->d.data ? &all[D] : &all[TERMS + i];
+      if (p->sum.terms[i].scale != 0) wanted += p->sum.terms[i].scale * at(term, matrix, row, col);
+    }
+    /* Truncation, which tensor cores have, adds up only where all terms have one sign. */
+    const double noise = (t->least < 0 ? 4e-7 : 4e-6) * (double)(t->depth + 8);
+    const double error = fabs(at(result, matrix, row, col) - wanted);
+    if (!(error <= noise + (t->to == MUON_F16 ? 0x1p-11 * fabs(wanted) : 0)))
+      cr_assert_fail("seed %lu, %ld x %ld x %ld: matrix %ld has %.9g at (%ld, %ld), not %.9g", seed,
+                     t->rows, t->cols, t->depth, matrix, at(result, matrix, row, col), row, col,
+                     wanted);
+  }
+}
+
+static void check_values(const trial *t, const twin *all, const twin *result) {
+  float *b = calloc((size_t)(t->depth * t->cols), sizeof *b);
+  double *sums = calloc((size_t)t->cols, sizeof *sums);
+  for (int64_t matrix = 0; matrix < t->count; matrix++) {
+    for (int64_t i = 0; i < t->depth * t->cols; i++)
+      b[i] = at(&all[B], matrix, i / t->cols, i % t->cols);
+    for (int64_t row = t->rows - 1; row >= 0; row -= t->row_step) {
+      memset(sums, 0, (size_t)t->cols * sizeof *sums);
+      for (int64_t k = 0; k < t->depth; k++) {
+        const double a = at(&all[A], matrix, row, k);
+        for (int64_t col = 0; col < t->cols; col++) sums[col] += a * b[k * t->cols + col];
+      }
+      check_row(t, all, result, matrix, row, sums);
+    }
+  }
+  free(b);
+  free(sums);
+}
+
+static void check_mirror_and_padding(const trial *t, const twin *result) {
+  const muon_stack *d = &result->stack;
+  for (int64_t i = 0; i < t->count * d->stride; i++) {
+    const int64_t row = i % d->stride / d->ld;
+    const int64_t col = i % d->ld;
+    const float value = muon_load(result->host, d->type, i);
+    if (row >= d->rows || col >= d->cols) {
+      if (!isnan(value)) cr_assert_fail("seed %lu: (%ld, %ld) was written", seed, row, col);
+    } else if (t->product.d_fill == MUON_FILL_SYMMETRIC) {
+      if (value != at(result, i / d->stride, col, row))
+        cr_assert_fail("seed %lu: (%ld, %ld) is not mirrored", seed, row, col);
+    }
+  }
+}
+
+static void run(trial t) {
+  muon_product *p = &t.product;
+  twin all[TWINS] = {make_twin(&t, t.from, t.rows, t.depth, true, p->a_fill),
+                     make_twin(&t, t.from, t.depth, t.cols, true, p->b_fill),
+                     make_twin(&t, t.to, t.rows, t.cols, false, p->d_fill)};
+  p->a = all[A].stack;
+  p->b = all[B].stack;
+  p->d = all[D].stack;
+  for (int i = 0; i < MUON_MAX_TERMS; i++) {
+    if (p->sum.terms[i].scale == 0) continue;
+    const muon_dtype type = between(0, 3) ? t.to : between(0, 1) ? MUON_F16 : MUON_F32;
+    all[TERMS + i] = make_twin(&t, type, t.rows, t.cols, false, p->d_fill);
+    p->sum.terms[i].stack = t.in_place && i == MUON_MAX_TERMS - 1 ? p->d : all[TERMS + i].stack;
+  }
+  /* Spare memory for half of the batch, so that it may be taken in groups. */
+  const int64_t length = muon_max(muon_max(t.rows, t.cols), t.depth);
+  const int64_t side =
+      t.rows + t.cols + t.depth - length - muon_min(muon_min(t.rows, t.cols), t.depth);
+  const muon_algebra *algebra = device->table->algebra;
+  muon_work work = {.device = device, .count = t.count};
+  work.spare_bytes = algebra->spare_bytes(device, t.count / 2 + 1, side, length, true);
+  OK(device->table->allocate(device, MUON_SPACE_DEVICE, work.spare_bytes, &work.spare));
+  OK(algebra->product(&work, p));
+
+  const twin result = {p->d, malloc((size_t)all[D].bytes), all[D].bytes};
+  OK(device->table->transfer(device, result.host, p->d.data, result.bytes));
+  check_values(&t, all, &result);
+  check_mirror_and_padding(&t, &result);
+  free(result.host);
+  device->table->release(device, MUON_SPACE_DEVICE, work.spare);
+  for (int i = 0; i < TWINS; i++) {
+    device->table->release(device, MUON_SPACE_DEVICE, all[i].stack.data);
+    free(all[i].host);
+  }
+}
+
+/* One side in four is a multiple of 64, where no edge is cut. */
+static int64_t draw_side(int64_t low, int64_t high) {
+  const int64_t side = between(low, high);
+  return between(0, 3) ? side : muon_round_up(side, 64);
+}
+
+static trial draw_trial(uint64_t number, muon_dtype from, int64_t low, int64_t high) {
+  seed = number;
+  draws = 0;
+  trial t = {.from = from, .least = -1, .row_step = low > 1 ? 7 : 1};
+  muon_product *p = &t.product;
+  t.count = between(1, 3);
+  t.to = between(0, 1) ? MUON_F32 : from;
+  t.in_place = between(0, 1);
+  p->d_fill = (muon_fill[]){MUON_FILL_FULL, MUON_FILL_LOWER, MUON_FILL_SYMMETRIC}[number % 3];
+  p->a_fill = between(0, 1) ? MUON_FILL_FULL : between(MUON_FILL_LOWER, MUON_FILL_UPPER);
+  p->b_fill = between(0, 1) ? MUON_FILL_FULL : between(MUON_FILL_LOWER, MUON_FILL_UPPER);
+  t.rows = draw_side(low, high);
+  t.depth = p->a_fill != MUON_FILL_FULL ? t.rows : draw_side(low, high);
+  t.cols = p->d_fill != MUON_FILL_FULL ? t.rows : draw_side(low, high);
+  if (p->b_fill != MUON_FILL_FULL) t.cols = t.depth = t.rows;
+  if (between(0, 7) == 0) t.to = MUON_F16;
+  p->alpha = -0.75F;
+  p->a_bound = between(0, 7) ? 1600 : 0;
+  p->b_bound = 2;
+  p->sum.identity = between(0, 2) ? 0 : 3;
+  for (int i = 0; i < MUON_MAX_TERMS; i++)
+    p->sum.terms[i].scale = between(0, 2) ? 0 : 1.5F - (float)i;
+  return t;
+}
+
+Test(products, small_ones_match_float64) {
+  for (uint64_t i = 0; i < 150; i++) run(draw_trial(i, i % 2 ? MUON_F32 : MUON_F16, 1, 70));
+}
+
+Test(products, halves_over_several_tiles_match_float64) {
+  for (uint64_t i = 1000; i < 1024; i++) run(draw_trial(i, MUON_F16, 128, 420));
+}
+
+Test(products, split_operands_keep_21_bits) {
+  for (uint64_t i = 2000; i < 2012; i++)
+    run(draw_trial(i, MUON_F32, i % 2 ? 384 : 128, i % 2 ? 400 : 260));
+}
+
+Test(products, a_long_sum_of_one_sign_does_not_drift) {
+  const muon_product gram = {.alpha = 1, .d_fill = MUON_FILL_SYMMETRIC, .long_sum = true};
+  run((trial){1, 128, 128, 30001, MUON_F16, MUON_F32, gram, .row_step = 9});
+  run((trial){1, 264, 264, 2100, MUON_F16, MUON_F16, gram, .row_step = 9});
+}
+
+/* Enough tiles for several strips, and for several to each block, on a real GPU. */
+Test(large, batches_match_float64) {
+  for (uint64_t i = 3000; i < 3012; i++) {
+    trial t = draw_trial(i, i % 4 < 3 ? MUON_F16 : MUON_F32, 900, 1100);
+    t.count = 36;
+    t.row_step = 61;
+    run(t);
+  }
+}
