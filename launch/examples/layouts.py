@@ -42,7 +42,7 @@ class ParallelExperts(nn.Module):
             output = (nn.functional.silu(gate) * up) @ down[expert].T
             y = y.index_add(0, tokens, output * gates[tokens, ranks, None])
         sums = DTensor.from_local(y, self.mesh, [Partial()])
-        return sums.redistribute(placements=[Shard(0)]).to_local()
+        return sums.redistribute(placements=[Shard(0)]).to_local().clone()  # FSDP2 wants no view
 
 
 def data_rank(layout: str) -> tuple[int, int]:

@@ -321,8 +321,12 @@ def check_a_missing_rank_is_named_at_the_deadline():
         return
     dist.barrier(group)
     world = muonshard._world.World.over(group, 3000)
-    if group.rank() != 1:
-        with pytest.raises(muonshard.Error, match=r"ranks? [01]\b") as caught:
+    if group.rank() == 0:
+        with pytest.raises(muonshard.Error, match=r"allgather.* from rank 1\b") as caught:
             world.allgather(b"x")
-        assert caught.value.status in ("timeout", "transport")
+        assert caught.value.status == "timeout"
+    if group.rank() == 2:
+        time.sleep(1)  # so that rank 0 reaches its deadline first
+        with pytest.raises(muonshard.Error):
+            world.allgather(b"x")
     dist.barrier(group)

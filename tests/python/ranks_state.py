@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_model_state_dict, set_optimizer_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import muonshard
@@ -45,20 +45,14 @@ def state_of(model, optimizer, options=None):
     )
 
 
-def restore(model, optimizer, state, options=None):
-    set_state_dict(
-        model,
-        optimizer,
-        model_state_dict=state["model"],
-        optim_state_dict=state["optimizer"],
-        options=options,
-    )
+def restore(model, optimizer, state):
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
 
 
 def resume(model, optimizer, path, group=None, options=None):
     state = state_of(model, optimizer, options)
     dcp.load(state, checkpoint_id=path, process_group=group)
-    restore(model, optimizer, state, options)
+    restore(model, optimizer, state)
     return model, optimizer
 
 
@@ -93,9 +87,9 @@ def check_asynchronous_saves_hold_the_state_of_their_moment():
 def check_full_state_dicts_broadcast_from_rank_zero():
     state = state_of(*halfway("fsdp"), StateDictOptions(full_state_dict=True, cpu_offload=True))
     model, optimizer = trainer("hsdp", 1)
-    restore(
-        model, optimizer, state, StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-    )
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, state["model"], options=options)
+    set_optimizer_state_dict(model, optimizer, state["optimizer"], options=options)
     assert_finishes_like(uninterrupted(), model, optimizer)
 
 

@@ -82,7 +82,7 @@ class Settings:
 
 
 def _is_trained(param: torch.Tensor) -> bool:
-    return (param.requires_grad or param.grad is not None) and param.numel() > 0
+    return param.requires_grad or param.grad is not None
 
 
 def _device_of(slots: Sequence[Slot]) -> torch.device:
@@ -144,7 +144,8 @@ class Engine:
                 slot = Slot(name, param, index, passive, declared(layouts, name, param))
                 if self.settings.partial and self.world.trainers > 1:
                     require_declaration(slot, group)
-                self.slots.append(slot)
+                if all(slot.holding.shape):
+                    self.slots.append(slot)
         named = [pair for g in groups for pair in zip(g["param_names"], g["params"], strict=True)]
         for key in layouts:
             if not any(selects(key, *pair) for pair in named):

@@ -76,6 +76,13 @@ def _transfer(direction: str, engine: Engine, boxes: list[abi.StateBox]) -> None
     call(f"state_{direction}", engine.handle, array(abi.StateBox, boxes), len(boxes), engine.stream)
 
 
+def _write(engine: Engine, boxes: list[abi.StateBox]) -> None:
+    """Of replicas, only the lowest rank's travels."""
+    keyed = {(box.name, box.field, box.block, bytes(box.box)): box for box in boxes}
+    claimed = engine.world.claim(keyed)
+    _transfer("write", engine, [box for key, box in keyed.items() if key in claimed])
+
+
 def _scalar(number: int) -> Value:
     """As a signed integer with the same 64 bits."""
     return Value(_SCALAR, torch.tensor((number + 2**63) % 2**64 - 2**63, device="cpu"))
@@ -197,7 +204,7 @@ class Loader:
             abi.Progress(steps, seed) if steps >= 0 else abi.Progress(0, engine.settings.seed)
         )
         call("progress_set", engine.handle, progress)
-        _transfer("write", engine, self._boxes)
+        _write(engine, self._boxes)
         for slot, tensors in self._adamw.items():
             adamw.set_state(state, slot, tensors)
 
@@ -227,4 +234,4 @@ def carry_over(old: Engine, new: Engine) -> None:
                 regions = field.holding.regions
                 boxes += _boxes(slot, field, (region.of_local(staged[-1]) for region in regions))
     call("progress_set", new.handle, call("progress_get", old.handle))
-    _transfer("write", new, boxes)
+    _write(new, boxes)

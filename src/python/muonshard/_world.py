@@ -53,17 +53,13 @@ class _Link:
 
     def _wait(self, _: int, slot: int, timeout_ms: int) -> int:
         deadline = time.monotonic() + timeout_ms / 1000
-        batch = self._batches.pop(slot, [])
-        for message, work in batch:
+        for message, work in self._batches.pop(slot, []):
             try:
                 # Gloo counts in whole milliseconds, and takes zero for its own default.
                 work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002))
             except BaseException as error:
                 if isinstance(error, Exception) and time.monotonic() >= deadline:
-                    # Gloo now fails every wait, so only this peer is known to be missing.
-                    for other, _work in batch:
-                        other.done = other is not message
-                    return 0
+                    continue
                 lost = Error(f"lost rank {message.peer}: {error}", "transport")
                 callback_failures.append(lost if isinstance(error, Exception) else error)
                 return abi.STATUS.index("transport")
