@@ -1,0 +1,81 @@
+"""A whole optimizer step on one rank, with fp32 weights and gradients."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+
+import baselines
+import torch
+from timing import Row, race
+from torch import Tensor
+from workloads import Case, Judge, make_input
+
+import muonshard
+
+LR = 0.02
+TORCH, GRAM, DION, ADAMW = "torch.optim.Muon", "PyTorch Gram NS", "dion.Muon", "fused AdamW"
+STREAMING = "PyTorch streaming"
+PEERS = (TORCH, GRAM, DION)
+PEER_NAMES = {"torch": TORCH, "gram": GRAM, "dion": DION, "adamw": ADAMW}
+METHODS = ("auto", "gram_rational", "gram_ns", "newton_schulz", "streaming_power")
+HAS_DION = importlib.util.find_spec("dion") is not None
+
+
+def parameter(weight: Tensor, gradient: Tensor) -> torch.nn.Parameter:
+    view = torch.nn.Parameter(weight)
+    view.grad = gradient
+    return view
+
+
+def scale(shape: torch.Size) -> float:
+    return max(1, shape[-2] / shape[-1]) ** 0.5
+
+
+def dion_muon(parameters: list[torch.nn.Parameter], **options: object) -> torch.optim.Optimizer:
+    """With the rates, decay and Nesterov momentum that are torch.optim.Muon's and our defaults."""
+    import dion
+
+    groups = [
+        {
+            "params": [p for p in parameters if scale(p.shape) == factor],
+            "lr": LR * factor,
+            "weight_decay": 0.1 / factor,
+        }
+        for factor in sorted({scale(p.shape) for p in parameters})
+    ]
+    return dion.Muon(groups, mu=0.95, nesterov=True, adjust_lr=None, **options)
+
+
+def make_step(name: str, weight: Tensor, gradient: Tensor) -> Callable[[], object]:
+    """Each contender gets the form that suits it best: one stack, or its matrices apart."""
+    device = weight.device.type
+    if name in METHODS:
+        return muonshard.Muon([parameter(weight, gradient)], lr=LR, method=name).step
+    if name == ADAMW:
+        return torch.optim.AdamW([parameter(weight, gradient)], lr=LR, fused=True).step
+    if name == GRAM:
+        update = functools.partial(baselines.muon_update, baselines.fastest_gram(device))
+        return baselines.batched_step(baselines.compiled(update, device), weight, gradient, LR)
+    if name == STREAMING:
+        update = functools.partial(baselines.muon_update, baselines.StreamingPower())
+        return baselines.batched_step(update, weight, gradient, LR)
+    matrices = [parameter(w, g) for w, g in zip(weight, gradient, strict=True)]
+    if name == DION:
+        return dion_muon(matrices, use_triton=device == "cuda").step
+    return torch.optim.Muon(matrices, lr=LR).step
+
+
+def measure(case: Case, inputs: str, names: list[str], device: str, repeats: int) -> Row:
+    torch.compiler.reset()  # or the limit on recompilations would stop the later shapes
+    torch.cuda.empty_cache()
+    gradient = make_input(case, inputs, device)
+    weight, judge = torch.empty_like(gradient), Judge(gradient)
+    calls, accuracies = {}, {}
+    for name in names:
+        calls[name] = make_step(name, weight, gradient)
+        weight.zero_()
+        calls[name]()
+        if name != ADAMW:
+            updates = weight[: len(judge.references)] / (-LR * scale(weight.shape))
+            accuracies[name] = judge(updates, lagging="streaming" in name)
+    return Row(str(case), inputs, race(calls, accuracies, device, repeats))

@@ -1,0 +1,59 @@
+"""Interleaved timing, so that a change in the machine's speed falls on all contenders alike."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from workloads import Accuracy
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float  # the median
+    spread: float  # the range of the runs over their median
+    accuracy: Accuracy | None
+
+
+@dataclass(frozen=True)
+class Row:
+    case: str
+    inputs: str
+    results: dict[str, Result]
+
+    def speedup(self, ours: str, peers: tuple[str, ...]) -> float:
+        """Over the fastest of the peers that ran."""
+        fastest = min(self.results[peer].seconds for peer in peers if peer in self.results)
+        return fastest / self.results[ours].seconds
+
+
+def now(device: str) -> float:
+    """The time at which all queued work, on all ranks, is finished."""
+    if device == "cuda":
+        torch.cuda.synchronize()
+    if dist.is_initialized():
+        dist.barrier()
+    return time.perf_counter()
+
+
+def race(
+    calls: dict[str, Callable[[], object]],
+    accuracies: dict[str, Accuracy],
+    device: str,
+    repeats: int,
+) -> dict[str, Result]:
+    """Times calls that have run once already. Each round starts with another contender."""
+    names = list(calls)
+    runs: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(repeats):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            start = now(device)
+            calls[name]()
+            runs[name].append(now(device) - start)
+    medians = {name: statistics.median(times) for name, times in runs.items()}
+    return {
+        name: Result(medians[name], (max(times) - min(times)) / medians[name], accuracies.get(name))
+        for name, times in runs.items()
+    }

@@ -1,0 +1,167 @@
+"""Shapes, inputs, and the accuracy band."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+ROOT = Path(__file__).resolve().parents[3]
+INPUTS = ("gaussian", "real")
+
+# arXiv 2505.16932, with a safety factor of 1.05.
+POLAR_EXPRESS = [
+    (a / 1.05, b / 1.05**3, c / 1.05**5)
+    for a, b, c in [
+        (8.28721201814563, -23.595886519098837, 17.300387312530933),
+        (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+        (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+        (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+        (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+    ]
+]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    count: int
+    rows: int
+    cols: int
+    quick: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.count}x{self.rows}x{self.cols}"
+
+
+# The counts keep the slowest optimizer's step near a second on two cores. That leaves out
+# Mixtral's 4096x14336 experts and the attention matrices of the largest models.
+CPU_CASES = [
+    Case("Qwen3-30B up", 4, 768, 2048, quick=True),
+    Case("Qwen3-30B down", 4, 2048, 768),
+    Case("Qwen3-Next up", 8, 512, 2048),
+    Case("OLMoE down", 2, 2048, 1024),
+    Case("Moonlight up", 2, 1408, 2048, quick=True),
+    Case("GLM-4.6 down", 1, 5120, 1536),
+    Case("Kimi-K2 up", 1, 2048, 7168),
+    Case("gpt-oss down", 1, 2880, 2880),
+    Case("Qwen3-30B q_proj", 1, 4096, 2048),
+    Case("OLMoE o_proj", 1, 2048, 2048),
+    Case("gpt-oss k_proj", 4, 512, 2880),
+    Case("Kimi-K2 kv_a_proj", 2, 576, 7168),
+    Case("odd", 8, 333, 1001),
+    Case("odd", 4, 1237, 509, quick=True),
+    Case("small", 2000, 64, 192, quick=True),
+]
+CUDA_CASES = [
+    Case("Qwen3-30B up", 128, 768, 2048, quick=True),
+    Case("Qwen3-Next up", 128, 512, 2048, quick=True),
+    Case("Moonlight up", 128, 1408, 2048, quick=True),
+    Case("gpt-oss down", 128, 2880, 2880, quick=True),
+    Case("Qwen3-30B down", 128, 2048, 768),
+    Case("GLM-4.6 down", 32, 5120, 1536),
+    Case("Mixtral up", 8, 14336, 4096),
+    Case("Qwen3-30B q_proj", 48, 4096, 2048),
+    Case("Kimi-K2 kv_a_proj", 61, 576, 7168),
+    Case("odd", 128, 1237, 509),
+    Case("small", 2000, 64, 192),
+]
+
+
+@functools.cache
+def real_momenta() -> list[Tensor]:
+    """The latest step first."""
+    saved = load_file(ROOT / "tests/data/momenta.safetensors")
+    return [saved[name] for name in sorted(saved, reverse=True)]
+
+
+@functools.cache
+def real_spectra() -> list[np.ndarray]:
+    return [torch.linalg.svdvals(m.double()).numpy() for m in real_momenta()]
+
+
+def stretched(spectrum: np.ndarray, size: int) -> Tensor:
+    places = np.linspace(0, len(spectrum) - 1, size)
+    logs = np.interp(places, np.arange(len(spectrum)), np.log(spectrum / spectrum[0] + 1e-30))
+    return torch.from_numpy(np.exp(logs)).float()
+
+
+def make_input(case: Case, kind: str, device: str, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A stack of Gaussian matrices, or of the real momenta's spectra between random bases."""
+    torch.manual_seed(case.rows * case.cols)
+    stack = torch.empty(case.count, case.rows, case.cols, device=device, dtype=dtype)
+    if kind == "gaussian":
+        return stack.normal_()
+    n = min(case.rows, case.cols)
+    left, right = (torch.linalg.qr(torch.randn(s, n, device=device)).Q for s in stack.shape[1:])
+    spectra = [stretched(spectrum, n).to(device) for spectrum in real_spectra()]
+    for i, matrix in enumerate(stack):
+        first, second = torch.randperm(n, device=device), torch.randperm(n, device=device)
+        matrix.copy_((left[:, first] * spectra[i % len(spectra)]) @ right[:, second].T)
+    return stack
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    error: float  # RMS distance from the polar factor, over directions with sigma >= 1e-3 |X|
+    norm: float  # spectral
+    in_band: bool
+
+    def __str__(self) -> str:
+        return f"{self.error:.3f} / {self.norm:.2f}" + ("" if self.in_band else " !")
+
+
+def wide(matrix: Tensor) -> Tensor:
+    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+
+
+class Judge:
+    """Compares updates with the polar factors of a stack's first matrices, from float64."""
+
+    def __init__(self, stack: Tensor) -> None:
+        n = min(stack.shape[1:])
+        samples = len(real_momenta()) if n <= 1024 else 2
+        self.references = [self.reference(wide(matrix).double()) for matrix in stack[:samples]]
+
+    @staticmethod
+    def reference(x: Tensor) -> tuple[Tensor, Tensor, float]:
+        x = x / x.norm()
+        squares, left = torch.linalg.eigh(x @ x.T)
+        kept = squares >= 1e-6
+        sigma, left = squares[kept].sqrt(), left[:, kept].T
+        right = left @ x / sigma[:, None]
+        for a, b, c in POLAR_EXPRESS:
+            sigma = a * sigma + b * sigma**3 + c * sigma**5
+        return (
+            left.float(),
+            right.float(),
+            max(0.16, (sigma - 1).square().mean().item() ** 0.5 + 0.025),
+        )
+
+    def __call__(self, updates: Tensor, lagging: bool = False) -> Accuracy:
+        """The worst of the samples. `lagging` selects streaming_power's wider band."""
+        errors, norms, in_band = [], [], True
+        for (left, right, limit), stored in zip(self.references, updates, strict=False):
+            update = wide(stored).float()
+            if not update.isfinite().all():
+                return Accuracy(float("nan"), float("nan"), False)
+            errors.append((left @ update - right).norm().item() / len(left) ** 0.5)
+            norms.append(spectral_norm(update))
+            in_band &= errors[-1] <= (0.25 if lagging else limit)
+            in_band &= norms[-1] <= (2 if lagging else 1.25)
+        return Accuracy(max(errors), max(norms), in_band)
+
+
+def spectral_norm(x: Tensor) -> float:
+    """By 150 steps of subspace iteration: under the true norm by a few parts in a thousand."""
+    block = torch.randn(len(x), min(8, len(x)), device=x.device)
+    gram = x @ x.T
+    for _ in range(30):
+        for _ in range(5):
+            block = gram @ block
+            block /= block.norm().clamp(min=1e-30)
+        block = torch.linalg.qr(block).Q
+    return torch.linalg.matrix_norm(block.T @ x, 2).item()
