@@ -1,4 +1,5 @@
 /* What the last trainer alone gets wrong is an error on all of them, and changes nothing. */
+#include "optimizer/optimizer.h"
 #include "ranks/rig.h"
 
 #include <math.h>
@@ -158,8 +159,35 @@ static void bad_state_boxes_are_refused(const test_rig *rig) {
   expect_recovery(m);
 }
 
-const test error_tests[] = {
-    TEST(bad_descriptions_are_refused, 1),   TEST(ranks_that_disagree_at_setup_are_refused, 2),
-    TEST(bad_step_arguments_are_refused, 1), TEST(ranks_that_disagree_in_a_step_are_refused, 2),
-    TEST(different_calls_are_refused, 2),    TEST(calls_out_of_order_are_refused, 1),
-    TEST(bad_state_boxes_are_refused, 1),    {0}};
+static muon_status failing_blend(muon_device *device, const muon_region *regions, int64_t count) {
+  (void)device, (void)regions, (void)count;
+  return MUON_FAIL(MUON_ERROR_DEVICE, "the device fell over");
+}
+
+static void a_step_that_broke_off_is_not_built_upon(const test_rig *rig) {
+  model *m = replicated_model(rig);
+  OK(muon_world_create_linked(NULL, NULL, &m->world));
+  OK(model_start(m));
+  muon_device *device = m->optimizer->device;
+  const muon_device_table *sound = device->table;
+  muon_device_table failing = *sound;
+  failing.blend = failing_blend;
+  device->table = &failing;
+  REFUSED(model_step(m), "the device fell over");
+  device->table = sound;
+  REFUSED(model_step(m), "load a checkpoint");
+  REFUSED(muon_state_read(m->optimizer, NULL, 0, NULL), "load a checkpoint");
+  muon_world *world = m->world;
+  model_destroy(m);
+  OK(muon_world_destroy(world));
+}
+
+const test error_tests[] = {TEST(a_step_that_broke_off_is_not_built_upon, 1),
+                            TEST(bad_descriptions_are_refused, 1),
+                            TEST(ranks_that_disagree_at_setup_are_refused, 2),
+                            TEST(bad_step_arguments_are_refused, 1),
+                            TEST(ranks_that_disagree_in_a_step_are_refused, 2),
+                            TEST(different_calls_are_refused, 2),
+                            TEST(calls_out_of_order_are_refused, 1),
+                            TEST(bad_state_boxes_are_refused, 1),
+                            {0}};
