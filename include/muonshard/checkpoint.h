@@ -71,7 +71,7 @@ typedef struct muon_load_args {
   void *blob;         /* host memory, or NULL to leave it out */
   int64_t blob_bytes; /* must be the saved size */
   /* Goes on with this optimizer's methods where the save has others. Otherwise MUON_METHOD_AUTO
-   * becomes the saved method, and any other difference is an error. */
+   * becomes the saved method, unless that is streaming_power; other differences are errors. */
   bool change_methods;
   void *stream; /* the call returns when its work on the stream is finished */
 } muon_load_args;

@@ -13,6 +13,7 @@ static const struct command {
     {"plan", muon_cli_plan},
     {"bench", muon_cli_bench},
     {"info", muon_cli_info},
+    {"checkpoint", muon_cli_checkpoint},
     {0},
 };
 

@@ -70,14 +70,17 @@ muon_status muon_json_encode(const json_t *json, muon_bytes *text) {
   return MUON_OK;
 }
 
+void muon_json_add(json_t **container, const char *key, json_t *value) {
+  if ((key ? json_object_set_new(*container, key, value)
+           : json_array_append_new(*container, value)) == 0)
+    return;
+  json_decref(*container);
+  *container = NULL;
+}
+
 json_t *muon_json_of_integers(const int64_t *values, int64_t count) {
   json_t *json = json_array();
-  for (int64_t i = 0; i < count; i++) {
-    if (json_array_append_new(json, json_integer(values[i])) != 0) {
-      json_decref(json);
-      return NULL;
-    }
-  }
+  for (int64_t i = 0; i < count; i++) muon_json_add(&json, NULL, json_integer(values[i]));
   return json;
 }
 
@@ -89,6 +92,13 @@ bool muon_json_to_integers(const json_t *json, int64_t count, int64_t *values) {
     if (!json_is_integer(item) || values[i] < 0) return false;
   }
   return true;
+}
+
+json_t *muon_stored_describe(const muon_stored *tensor) {
+  json_t *json = json_object();
+  muon_json_add(&json, "dtype", json_string(muon_element_name(tensor->type)));
+  muon_json_add(&json, "shape", muon_json_of_integers(tensor->shape, tensor->dims));
+  return json;
 }
 
 muon_status muon_stored_parse(const char *path, const json_t *json, muon_stored *tensor) {
@@ -209,13 +219,10 @@ static json_t *describe_tensors(const muon_stored *tensors, int64_t count) {
   json_t *header = json_object();
   int64_t start = 0;
   for (const muon_stored *tensor = tensors; tensor < tensors + count; tensor++) {
-    json_t *json = json_pack("{s:s,s:o,s:[I,I]}", "dtype", muon_element_name(tensor->type), "shape",
-                             muon_json_of_integers(tensor->shape, tensor->dims), "data_offsets",
-                             (json_int_t)start, (json_int_t)start + tensor->bytes);
-    if (json_object_set_new(header, tensor->name, json) != 0) {
-      json_decref(header);
-      return NULL;
-    }
+    const int64_t range[] = {start, start + tensor->bytes};
+    json_t *json = muon_stored_describe(tensor);
+    muon_json_add(&json, "data_offsets", muon_json_of_integers(range, 2));
+    muon_json_add(&header, tensor->name, json);
     start += tensor->bytes;
   }
   return header;

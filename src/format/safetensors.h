@@ -47,11 +47,15 @@ muon_status muon_json_decode(const char *path, const char *text, int64_t bytes, 
 /* Appends compact JSON. NULL stands for a document that there was no memory to build. */
 muon_status muon_json_encode(const json_t *json, muon_bytes *text);
 
-/* NULL if memory runs out. */
+/* Gives `value` to an object under `key`, or to an array if `key` is NULL. If memory runs out, or
+ * either is NULL because it ran out before, both are released and the container becomes NULL. */
+void muon_json_add(json_t **container, const char *key, json_t *value);
 json_t *muon_json_of_integers(const int64_t *values, int64_t count);
 /* Whether `json` is an array of exactly `count` integers, none negative. */
 bool muon_json_to_integers(const json_t *json, int64_t count, int64_t *values);
 
+/* An object with "dtype" and "shape". */
+json_t *muon_stored_describe(const muon_stored *tensor);
 /* Reads "dtype" and "shape" into the type, dims, shape and bytes of `tensor`, which has its name.
  */
 muon_status muon_stored_parse(const char *path, const json_t *json, muon_stored *tensor);

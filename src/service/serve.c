@@ -19,6 +19,10 @@ static muon_status join_call(muon_optimizer *optimizer, muon_call call, const mu
     return MUON_OK;
   case MUON_CALL_STATS:
     return muon_stats_serve(optimizer);
+  case MUON_CALL_SAVE:
+    return muon_save_serve(optimizer, request);
+  case MUON_CALL_LOAD:
+    return muon_load_serve(optimizer, request);
   case MUON_CALL_DESTROY:
     muon_optimizer_free(optimizer);
     return MUON_OK;

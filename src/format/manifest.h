@@ -1,0 +1,62 @@
+/* manifest.json, which says what a save holds and where. docs/checkpoints.md has the format. */
+#ifndef MUON_MANIFEST_H
+#define MUON_MANIFEST_H
+
+#include "format/safetensors.h"
+
+#define MUON_MANIFEST_NAME "manifest.json"
+#define MUON_MANIFEST_VERSION 1
+
+/* Room for a name with its kind, its matrix and its box. */
+#define MUON_KEY_BYTES (MUON_MAX_NAME_BYTES + 256)
+
+/* One rank's safetensors file. */
+typedef struct muon_shelf {
+  int64_t rank;
+  int64_t bytes;
+  uint64_t header_checksum;
+} muon_shelf;
+
+/* A nonempty box of a tensor, stored densely in one file. */
+typedef struct muon_part {
+  int64_t rank;
+  muon_box box;
+  uint64_t checksum;
+} muon_part;
+
+typedef struct muon_record {
+  muon_stored whole; /* its offset is unused */
+  const muon_part *parts;
+  int64_t part_count;
+} muon_record;
+
+typedef struct muon_manifest {
+  muon_progress progress;
+  const json_t *parameters; /* an object, which the optimizer interprets */
+  muon_shelf *shelves;      /* by rank */
+  int64_t shelf_count;
+  muon_record *records; /* by name */
+  int64_t record_count;
+  muon_part *parts;
+  json_t *json; /* what a manifest that was read points into */
+} muon_manifest;
+
+/* Destroy the manifest even if this fails. */
+muon_status muon_manifest_read(const char *save, muon_manifest *manifest);
+/* Sorts the shelves. Returns when the file is on disk. */
+muon_status muon_manifest_write(const char *save, muon_manifest *manifest);
+void muon_manifest_destroy(muon_manifest *manifest);
+
+/* Sets the checksum at the start of a manifest's text, if it is long enough to have one. */
+void muon_manifest_seal(char *text, int64_t bytes);
+
+/* NULL if there is none. */
+const muon_record *muon_manifest_record(const muon_manifest *manifest, const char *name);
+const muon_shelf *muon_manifest_shelf(const muon_manifest *manifest, int64_t rank);
+
+muon_status muon_manifest_file_path(const char *save, int64_t rank, char path[PATH_MAX]);
+/* The box of `whole` as its file describes it. Its name is kept in `key`. */
+muon_stored muon_manifest_stored(const muon_stored *whole, const muon_box *box,
+                                 char key[MUON_KEY_BYTES]);
+
+#endif

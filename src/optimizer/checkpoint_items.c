@@ -1,0 +1,164 @@
+/* Describes what a rank saves or loads. */
+#include "optimizer/checkpoint.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static muon_status add(muon_items *items, const char *key, const muon_array *array) {
+  muon_array item = {.type = array->type, .dims = array->dims, .host = array->host};
+  item.tensor.data = array->tensor.data;
+  bool dense = true;
+  for (int32_t d = 0; d < item.dims; d++) dense &= array->tensor.strides[d] == 0;
+  for (int64_t d = item.dims - 1, stride = 1; d >= 0; stride *= item.box.extent[d--]) {
+    item.shape[d] = array->shape[d];
+    item.box.offset[d] = array->whole ? 0 : array->box.offset[d];
+    item.box.extent[d] = array->whole ? array->shape[d] : array->box.extent[d];
+    item.tensor.strides[d] = dense ? stride : array->tensor.strides[d];
+  }
+  /* Empty boxes only declare their tensor, so all are alike. */
+  if (muon_box_elements(item.dims, &item.box) == 0) item.box = (muon_box){0};
+
+  char *name = NULL;
+  MUON_TRY(muon_bytes_append(&items->storage, &item, sizeof item));
+  items->at = (muon_array *)items->storage.data;
+  MUON_NEW(name, (int64_t)strlen(key) + 1);
+  items->at[items->count++].name = memcpy(name, key, strlen(key) + 1);
+  return MUON_OK;
+}
+
+void muon_items_destroy(muon_items *items) {
+  for (int64_t i = 0; i < items->count; i++) free((char *)items->at[i].name);
+  free(items->storage.data);
+  *items = (muon_items){0};
+}
+
+static muon_status check_array(const muon_array *array) {
+  const char *name = array->name;
+  MUON_TRY(muon_name_check("an array", name));
+  MUON_REQUIRE(muon_element_name(array->type), "array '%s' has type %d", name, array->type);
+  MUON_REQUIRE(array->dims >= 0 && array->dims <= MUON_MAX_DIMS,
+               "array '%s' has %d dimensions; the limit is %d", name, array->dims, MUON_MAX_DIMS);
+  MUON_REQUIRE(muon_shape_elements(array->dims, array->shape) >= 0,
+               "array '%s' has a negative side, or more than the limit of %lld elements", name,
+               MUON_MAX_ELEMENTS);
+  const muon_box box = array->whole ? muon_box_whole(array->dims, array->shape) : array->box;
+  MUON_TRY(muon_box_check(name, array->dims, array->shape, &box));
+  if (muon_box_elements(array->dims, &box) == 0) return MUON_OK;
+  MUON_REQUIRE(array->tensor.data, "array '%s' has no memory", name);
+  for (int32_t d = 0; d < array->dims; d++) {
+    const int64_t stride = array->tensor.strides[d];
+    MUON_REQUIRE(stride >= 0 && stride <= 256 * MUON_MAX_ELEMENTS / box.extent[d],
+                 "array '%s' has stride %ld in dimension %d", name, stride, d);
+  }
+  return MUON_OK;
+}
+
+muon_status muon_items_add_arrays(muon_items *items, const muon_array *arrays, int64_t count,
+                                  const void *blob, int64_t blob_bytes) {
+  MUON_REQUIRE(count >= 0 && count <= MUON_MAX_PIECES, "there are %ld arrays; the limit is %d",
+               count, MUON_MAX_PIECES);
+  MUON_REQUIRE(arrays || count == 0, "the arrays are NULL");
+  for (int64_t i = 0; i < count; i++) {
+    char key[MUON_KEY_BYTES];
+    MUON_TRY(check_array(&arrays[i]));
+    snprintf(key, sizeof key, MUON_ARRAY_PREFIX "%s", arrays[i].name);
+    MUON_TRY(add(items, key, &arrays[i]));
+  }
+  if (!blob) return MUON_OK;
+  const muon_array bytes = {MUON_BLOB_KEY, MUON_ELEMENT_U8, 1,
+                            {blob_bytes},  .whole = true,   .tensor.data = (void *)blob,
+                            .host = true};
+  MUON_TRY(check_array(&bytes));
+  return add(items, MUON_BLOB_KEY, &bytes);
+}
+
+static muon_status add_field(muon_items *items, const muon_layout *layout,
+                             const muon_matrix *matrix, const char *prefix, muon_array array) {
+  char key[MUON_KEY_BYTES];
+  snprintf(key, sizeof key, "%s%s/%d/%d", prefix, layout->entries[matrix->parameter].parameter.name,
+           matrix->stack_index, matrix->block);
+  array.whole = true;
+  return add(items, key, &array);
+}
+
+muon_status muon_items_add_matrix(muon_items *items, const muon_optimizer *optimizer, int64_t unit,
+                                  bool method_state, bool delayed_update) {
+  const muon_layout *layout = &optimizer->layout;
+  const muon_matrix *matrix = &layout->matrices[optimizer->matrices.route.units[unit].matrix];
+  const muon_recipe *recipe = &layout->recipes[matrix->recipe];
+  const muon_place *place = &optimizer->matrices.places[unit];
+  const int64_t n = muon_min(recipe->rows, recipe->cols);
+
+  muon_array array = {.dims = 2, .shape = {recipe->rows, recipe->cols}};
+  array.tensor.data = place->momentum;
+  MUON_TRY(add_field(items, layout, matrix, MUON_MOMENTUM_PREFIX, array));
+  array.type = MUON_ELEMENT_F16;
+  array.tensor.data = place->result;
+  if (delayed_update) MUON_TRY(add_field(items, layout, matrix, "delayed_update/", array));
+  if (!method_state) return MUON_OK;
+
+  array = (muon_array){.dims = 2, .shape = {n, n}, .tensor.data = place->state};
+  MUON_TRY(add_field(items, layout, matrix, "basis/", array));
+  array.dims = 1;
+  array.tensor.data = place->state + n * n;
+  return add_field(items, layout, matrix, "singular_values/", array);
+}
+
+muon_stored muon_item_whole(const muon_array *item) {
+  muon_stored whole = {.name = item->name, .type = item->type, .dims = item->dims};
+  memcpy(whole.shape, item->shape, sizeof whole.shape);
+  whole.bytes = muon_shape_elements(item->dims, item->shape) * muon_element_bytes(item->type);
+  return whole;
+}
+
+muon_shape_text muon_stored_text(const muon_stored *tensor) {
+  muon_shape_text out;
+  int used = snprintf(out.text, sizeof out.text, "%s [", muon_element_name(tensor->type));
+  for (int32_t d = 0; d < tensor->dims; d++)
+    used +=
+        snprintf(out.text + used, sizeof out.text - used, d ? ", %ld" : "%ld", tensor->shape[d]);
+  snprintf(out.text + used, sizeof out.text - used, "]");
+  return out;
+}
+
+/* Two parameters with equal geometry have the same elements in the same matrices. */
+static json_t *describe_geometry(const muon_parameter *parameter) {
+  json_t *blocks = json_array();
+  json_t *runs = json_array();
+  for (int32_t b = 0; b < muon_parameter_blocks(parameter); b++) {
+    int64_t sides[2];
+    const muon_area area = muon_parameter_area(parameter, 0, b);
+    muon_parameter_block_shape(parameter, b, &sides[0], &sides[1]);
+    muon_json_add(&blocks, NULL, muon_json_of_integers(sides, 2));
+    if (area.period < parameter->shape[area.axis] && muon_parameter_blocks(parameter) > 1)
+      muon_json_add(&runs, NULL, json_integer(area.run));
+  }
+  json_t *json = json_object();
+  muon_json_add(&json, "shape", muon_json_of_integers(parameter->shape, parameter->dims));
+  muon_json_add(&json, "stack", json_integer(muon_parameter_stack(parameter)));
+  muon_json_add(&json, "blocks", blocks);
+  muon_json_add(&json, "interleaved_runs", runs);
+  return json;
+}
+
+muon_status muon_parameters_describe(const muon_optimizer *optimizer, json_t **parameters) {
+  const muon_layout *layout = &optimizer->layout;
+  *parameters = json_object();
+  for (int64_t e = 0; e < layout->entry_count; e++) {
+    const muon_entry *entry = &layout->entries[e];
+    if (entry->matrix_count == 0) continue;
+    json_t *methods = json_array();
+    for (int32_t b = 0; b < muon_parameter_blocks(&entry->parameter); b++) {
+      const muon_recipe *recipe =
+          &layout->recipes[layout->matrices[entry->first_matrix + b].recipe];
+      muon_json_add(&methods, NULL, json_string(muon_method_name(recipe->method)));
+    }
+    json_t *json = json_object();
+    muon_json_add(&json, "geometry", describe_geometry(&entry->parameter));
+    muon_json_add(&json, "methods", methods);
+    muon_json_add(&json, "delayed", json_boolean(optimizer->standings[e].delayed));
+    muon_json_add(parameters, entry->parameter.name, json);
+  }
+  MUON_CHECK(*parameters, MUON_ERROR_MEMORY, "out of host memory to describe the parameters");
+  return MUON_OK;
+}

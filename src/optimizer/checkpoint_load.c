@@ -1,0 +1,197 @@
+/* Every rank tests all that it will read, and only when all have passed does any of them write. */
+#include "optimizer/checkpoint.h"
+
+#include "format/saves.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+  muon_optimizer *optimizer;
+  const muon_load_args *args; /* NULL on a service rank */
+  bool change_methods;
+  muon_checkpoint checkpoint;
+  json_t *parameters; /* the optimizer's own */
+  muon_method *saved_methods;
+  muon_method *methods; /* to go on with; both have one per matrix */
+  bool *delayed;        /* one per entry of the layout */
+  muon_items arrays;
+  muon_items state;
+  muon_mover mover;
+} loading;
+
+static muon_method current_method(const muon_layout *layout, int64_t matrix) {
+  return layout->recipes[layout->matrices[matrix].recipe].method;
+}
+
+static muon_status match_geometry(const loading *l, const char *name, const json_t *saved) {
+  const json_t *ours = json_object_get(json_object_get(l->parameters, name), "geometry");
+  const json_t *theirs = json_object_get(saved, "geometry");
+  if (json_equal(ours, theirs)) return MUON_OK;
+  char texts[2][400] = {""};
+  json_dumpb(theirs, texts[0], sizeof texts[0] - 1, JSON_COMPACT);
+  json_dumpb(ours, texts[1], sizeof texts[1] - 1, JSON_COMPACT);
+  return MUON_FAIL(MUON_ERROR_MISMATCH, "%s has parameter '%s' as %s, but this optimizer as %s",
+                   l->checkpoint.path, name, texts[0], texts[1]);
+}
+
+static muon_status match_parameter(loading *l, int64_t e) {
+  const muon_layout *layout = &l->optimizer->layout;
+  const muon_entry *entry = &layout->entries[e];
+  const char *path = l->checkpoint.path, *name = entry->parameter.name;
+  const json_t *saved = json_object_get(l->checkpoint.manifest.parameters, name);
+  MUON_CHECK(saved, MUON_ERROR_MISMATCH, "%s has no matrices of parameter '%s'", path, name);
+  MUON_TRY(match_geometry(l, name, saved));
+
+  l->delayed[e] = json_is_true(json_object_get(saved, "delayed"));
+  MUON_CHECK(!l->delayed[e] || l->optimizer->settings.delay, MUON_ERROR_MISMATCH,
+             "%s holds a delayed update of '%s', so this optimizer needs `delay` too", path, name);
+
+  const muon_method asked = entry->parameter.method.method;
+  for (int64_t m = entry->first_matrix; m < entry->first_matrix + entry->matrix_count; m++) {
+    const char *method = json_string_value(
+        json_array_get(json_object_get(saved, "methods"), (size_t)layout->matrices[m].block));
+    MUON_CHECK(method && muon_method_parse(method, &l->saved_methods[m]) == MUON_OK &&
+                   l->saved_methods[m] != MUON_METHOD_AUTO,
+               MUON_ERROR_FILE, "%s has an unknown method for '%s'", path, name);
+    l->methods[m] = l->change_methods ? current_method(layout, m) : l->saved_methods[m];
+    /* Auto stands only for methods that keep no state. */
+    MUON_CHECK(l->methods[m] == current_method(layout, m) ||
+                   (asked == MUON_METHOD_AUTO && l->methods[m] != MUON_METHOD_STREAMING_POWER),
+               MUON_ERROR_MISMATCH,
+               "%s trained '%s' with %s, but this optimizer uses %s; ask for the saved method, "
+               "or set change_methods",
+               path, name, method, muon_method_name(asked));
+  }
+  return MUON_OK;
+}
+
+static muon_status match_parameters(loading *l) {
+  const muon_layout *layout = &l->optimizer->layout;
+  MUON_NEW(l->saved_methods, layout->matrix_count);
+  MUON_NEW(l->methods, layout->matrix_count);
+  MUON_NEW(l->delayed, layout->entry_count);
+  MUON_TRY(muon_parameters_describe(l->optimizer, &l->parameters));
+  for (int64_t e = 0; e < layout->entry_count; e++) {
+    if (layout->entries[e].matrix_count > 0) MUON_TRY(match_parameter(l, e));
+  }
+  const char *name = NULL;
+  const json_t *saved = NULL;
+  json_object_foreach((json_t *)l->checkpoint.manifest.parameters, name, saved) {
+    MUON_CHECK(json_object_get(l->parameters, name), MUON_ERROR_MISMATCH,
+               "%s has matrices of parameter '%s', but this optimizer has none", l->checkpoint.path,
+               name);
+  }
+  return MUON_OK;
+}
+
+static muon_status list_state(loading *l) {
+  const muon_route *route = &l->optimizer->matrices.route;
+  muon_items_destroy(&l->state);
+  for (int64_t u = 0; u < route->unit_count; u++) {
+    const int64_t m = route->units[u].matrix;
+    const bool has_basis =
+        l->methods[m] == MUON_METHOD_STREAMING_POWER && l->saved_methods[m] == l->methods[m];
+    MUON_TRY(muon_items_add_matrix(&l->state, l->optimizer, u, has_basis,
+                                   l->delayed[route->units[u].parameter]));
+  }
+  return MUON_OK;
+}
+
+static muon_status test(loading *l) {
+  MUON_TRY(muon_manifest_read(l->checkpoint.path, &l->checkpoint.manifest));
+  MUON_TRY(match_parameters(l));
+  MUON_TRY(list_state(l));
+  MUON_TRY(muon_checkpoint_test(&l->checkpoint, &l->state, &l->mover));
+  return muon_checkpoint_test(&l->checkpoint, &l->arrays, &l->mover);
+}
+
+/* A method that the save did not use starts afresh. */
+static muon_status clear_new_methods(const loading *l) {
+  muon_optimizer *optimizer = l->optimizer;
+  const muon_layout *layout = &optimizer->layout;
+  for (int64_t u = 0; u < optimizer->matrices.route.unit_count; u++) {
+    const int64_t m = optimizer->matrices.route.units[u].matrix;
+    const int64_t floats = muon_recipe_state_floats(&layout->recipes[layout->matrices[m].recipe]);
+    if (floats == 0 || l->methods[m] == l->saved_methods[m]) continue;
+    MUON_TRY(optimizer->device->table->zero(optimizer->device, optimizer->matrices.places[u].state,
+                                            floats * (int64_t)sizeof(float)));
+  }
+  return muon_optimizer_synchronize(optimizer);
+}
+
+static muon_status fill(loading *l) {
+  MUON_TRY(list_state(l));
+  MUON_TRY(clear_new_methods(l));
+  MUON_TRY(muon_checkpoint_fill(&l->checkpoint, &l->state, &l->mover));
+  return muon_checkpoint_fill(&l->checkpoint, &l->arrays, &l->mover);
+}
+
+static bool changes_methods(const loading *l) {
+  const muon_layout *layout = &l->optimizer->layout;
+  for (int64_t m = 0; m < layout->matrix_count; m++) {
+    if (l->methods[m] != current_method(layout, m)) return true;
+  }
+  return false;
+}
+
+static muon_status find(loading *l) {
+  MUON_TRY(muon_saves_find(l->args->path, l->checkpoint.path));
+  MUON_CHECK(l->checkpoint.path[0], MUON_ERROR_FILE, "there is no checkpoint at %s", l->args->path);
+  return MUON_OK;
+}
+
+/* All that follows the call's first agreement. */
+static muon_status load(loading *l) {
+  muon_optimizer *optimizer = l->optimizer;
+  MUON_TRY(muon_checkpoint_share_path(optimizer, MUON_CALL_LOAD,
+                                      optimizer->world->info.rank == 0 ? find(l) : MUON_OK,
+                                      l->checkpoint.path));
+  MUON_TRY(muon_optimizer_agree(optimizer, MUON_CALL_LOAD, test(l), NULL, NULL));
+
+  /* From here an error can only come from the machine, and leaves the state half new. */
+  optimizer->faulted = true;
+  if (changes_methods(l)) MUON_TRY(muon_optimizer_adopt(optimizer, MUON_CALL_LOAD, l->methods));
+  MUON_TRY(muon_optimizer_agree(optimizer, MUON_CALL_LOAD, fill(l), NULL, NULL));
+  for (int64_t e = 0; e < optimizer->layout.entry_count; e++)
+    optimizer->standings[e].delayed = l->delayed[e];
+  optimizer->progress = l->checkpoint.manifest.progress;
+  optimizer->faulted = false;
+  return MUON_OK;
+}
+
+static muon_status finish(loading *l, muon_status status) {
+  muon_manifest_destroy(&l->checkpoint.manifest);
+  json_decref(l->parameters);
+  free(l->saved_methods);
+  free(l->methods);
+  free(l->delayed);
+  muon_items_destroy(&l->arrays);
+  muon_items_destroy(&l->state);
+  muon_mover_destroy(&l->mover);
+  return status;
+}
+
+static muon_status check_args(loading *l) {
+  const muon_load_args *args = l->args;
+  muon_device *device = l->optimizer->device;
+  MUON_REQUIRE(args, "muon_checkpoint_load: the arguments are NULL");
+  MUON_TRY(muon_items_add_arrays(&l->arrays, args->arrays, args->array_count, args->blob,
+                                 args->blob_bytes));
+  return device->table->use_stream(device, args->stream);
+}
+
+muon_status muon_checkpoint_load(muon_optimizer *optimizer, const muon_load_args *args) {
+  MUON_TRY(muon_optimizer_ready(optimizer, MUON_CALL_LOAD));
+  loading l = {optimizer, args, args && args->change_methods, .mover.optimizer = optimizer};
+  const muon_status status = muon_checkpoint_announce(optimizer, MUON_CALL_LOAD, check_args(&l),
+                                                      args ? args->path : "", l.change_methods);
+  return finish(&l, status == MUON_OK ? load(&l) : status);
+}
+
+muon_status muon_load_serve(muon_optimizer *optimizer, const muon_bytes *request) {
+  int32_t change_methods = 0;
+  memcpy(&change_methods, request->data, sizeof change_methods);
+  loading l = {optimizer, NULL, change_methods, .mover.optimizer = optimizer};
+  return finish(&l, load(&l));
+}

@@ -1,0 +1,188 @@
+/* Moves the bits of any type between a file and strided memory, with no copy of the whole. */
+#include "optimizer/checkpoint.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+/* On the host a chunk stays in the L2 cache between its hash and its system call. From a GPU each
+ * costs a wait, and all that a strided chunk spans must travel. */
+enum { HOST_CHUNK_BYTES = 512 << 10, DEVICE_CHUNK_BYTES = 64 << 20 };
+
+/* Some elements in memory or in a file. Offsets and strides count bytes. */
+typedef struct {
+  int32_t dims;
+  int64_t element_bytes;
+  int64_t offset;
+  int64_t extent[MUON_MAX_DIMS];
+  int64_t strides[MUON_MAX_DIMS];
+} lattice;
+
+/* `part`, in storage that holds `box` with the given strides, or densely if they are NULL. */
+static lattice lattice_of(const muon_array *item, const muon_box *box, const int64_t *strides,
+                          const muon_box *part) {
+  lattice l = {.dims = item->dims, .element_bytes = muon_element_bytes(item->type)};
+  for (int64_t d = l.dims - 1, dense = 1; d >= 0; dense *= box->extent[d--]) {
+    l.extent[d] = part->extent[d];
+    l.strides[d] = (strides ? strides[d] : dense) * l.element_bytes;
+    l.offset += (part->offset[d] - box->offset[d]) * l.strides[d];
+  }
+  return l;
+}
+
+static int64_t span_bytes(const lattice *l) {
+  int64_t bytes = l->element_bytes;
+  for (int32_t d = 0; d < l->dims; d++) bytes += (l->extent[d] - 1) * l->strides[d];
+  return bytes;
+}
+
+/* Whether the dimensions from `first` on are one run of memory. */
+static bool is_dense(const lattice *l, int32_t first) {
+  int64_t bytes = l->element_bytes;
+  for (int32_t d = l->dims - 1; d >= first; bytes *= l->extent[d--]) {
+    if (l->extent[d] > 1 && l->strides[d] != bytes) return false;
+  }
+  return true;
+}
+
+static void copy(char *to, const lattice *target, const char *from, const lattice *source,
+                 int32_t d) {
+  if (is_dense(target, d) && is_dense(source, d)) {
+    int64_t bytes = target->element_bytes;
+    while (d < target->dims) bytes *= target->extent[d++];
+    memcpy(to, from, (size_t)bytes);
+    return;
+  }
+  const int64_t to_stride = target->strides[d], from_stride = source->strides[d];
+  const bool last = d + 1 == target->dims;
+  for (int64_t i = 0; i < target->extent[d]; i++, to += to_stride, from += from_stride) {
+    if (last) {
+      memcpy(to, from, (size_t)target->element_bytes);
+    } else {
+      copy(to, target, from, source, d + 1);
+    }
+  }
+}
+
+static bool on_host(const muon_mover *mover, const muon_array *item) {
+  return item->host || mover->optimizer->device->kind == MUON_DEVICE_CPU;
+}
+
+/* Steps through `box` in row-major order, in chunks that each are one stretch of a dense array of
+ * it. `*done` counts elements, from 0. */
+static bool next_chunk(const muon_mover *mover, const muon_array *item, const muon_box *box,
+                       int64_t *done, muon_box *chunk) {
+  if (*done == muon_box_elements(item->dims, box)) return false;
+  int64_t room = (on_host(mover, item) ? HOST_CHUNK_BYTES : DEVICE_CHUNK_BYTES) /
+                 muon_element_bytes(item->type);
+  *chunk = *box;
+  for (int64_t d = item->dims - 1, rest = *done; d >= 0; rest /= box->extent[d--]) {
+    const int64_t start = rest % box->extent[d];
+    chunk->offset[d] += start;
+    chunk->extent[d] = muon_min(box->extent[d] - start, muon_max(room, 1));
+    room /= box->extent[d];
+  }
+  *done += muon_box_elements(item->dims, chunk);
+  return true;
+}
+
+static muon_status transfer(muon_mover *mover, void *to, const void *from, int64_t bytes) {
+  muon_device *device = mover->optimizer->device;
+  MUON_TRY(device->table->transfer(device, to, from, bytes));
+  return muon_optimizer_synchronize(mover->optimizer);
+}
+
+/* Points to a host copy of the chunk's elements, dense. */
+static muon_status gather(muon_mover *mover, const muon_array *item, const muon_box *chunk,
+                          const char **data, int64_t *bytes) {
+  const lattice held = lattice_of(item, &item->box, item->tensor.strides, chunk);
+  const lattice dense = lattice_of(item, chunk, NULL, chunk);
+  *data = (const char *)item->tensor.data + held.offset;
+  *bytes = span_bytes(&dense);
+  if (!on_host(mover, item)) {
+    MUON_TRY(muon_bytes_resize(&mover->mirror, span_bytes(&held)));
+    MUON_TRY(transfer(mover, mover->mirror.data, *data, mover->mirror.size));
+    *data = mover->mirror.data;
+  }
+  if (is_dense(&held, 0)) return MUON_OK;
+  MUON_TRY(muon_bytes_resize(&mover->chunk, *bytes));
+  copy(mover->chunk.data, &dense, *data, &held, 0);
+  *data = mover->chunk.data;
+  return MUON_OK;
+}
+
+static muon_status hash_start(muon_mover *mover) {
+  if (!mover->hash) mover->hash = XXH3_createState();
+  MUON_CHECK(mover->hash, MUON_ERROR_MEMORY, "out of host memory for a checksum");
+  XXH3_64bits_reset(mover->hash);
+  return MUON_OK;
+}
+
+muon_status muon_mover_write(muon_mover *mover, const muon_array *item, muon_file *file,
+                             uint64_t *checksum) {
+  muon_box chunk;
+  MUON_TRY(hash_start(mover));
+  for (int64_t done = 0; next_chunk(mover, item, &item->box, &done, &chunk);) {
+    const char *data = NULL;
+    int64_t bytes = 0;
+    MUON_TRY(gather(mover, item, &chunk, &data, &bytes));
+    XXH3_64bits_update(mover->hash, data, (size_t)bytes);
+    if (file) MUON_TRY(muon_file_append(file, data, bytes));
+  }
+  *checksum = XXH3_64bits_digest(mover->hash);
+  return MUON_OK;
+}
+
+muon_status muon_mover_hash(muon_mover *mover, const muon_file *file, const muon_stored *stored,
+                            uint64_t *checksum) {
+  MUON_TRY(hash_start(mover));
+  for (int64_t done = 0; done < stored->bytes; done += HOST_CHUNK_BYTES) {
+    MUON_TRY(muon_bytes_resize(&mover->chunk, muon_min(HOST_CHUNK_BYTES, stored->bytes - done)));
+    MUON_TRY(muon_file_read(file, stored->offset + done, mover->chunk.size, mover->chunk.data));
+    XXH3_64bits_update(mover->hash, mover->chunk.data, (size_t)mover->chunk.size);
+  }
+  *checksum = XXH3_64bits_digest(mover->hash);
+  return MUON_OK;
+}
+
+static muon_status read_to_host(muon_mover *mover, const muon_file *file, const lattice *stored,
+                                char *data, const lattice *held) {
+  if (is_dense(stored, 0) && is_dense(held, 0))
+    return muon_file_read(file, stored->offset, span_bytes(stored), data);
+  MUON_TRY(muon_bytes_resize(&mover->chunk, span_bytes(stored)));
+  MUON_TRY(muon_file_read(file, stored->offset, mover->chunk.size, mover->chunk.data));
+  copy(data, held, mover->chunk.data, stored, 0);
+  return MUON_OK;
+}
+
+static muon_status read_to_device(muon_mover *mover, const muon_file *file, const lattice *stored,
+                                  char *data, const lattice *held) {
+  muon_bytes *mirror = &mover->mirror;
+  MUON_TRY(muon_bytes_resize(mirror, span_bytes(held)));
+  /* What lies between strided elements must go back as it was. */
+  if (!is_dense(held, 0)) MUON_TRY(transfer(mover, mirror->data, data, mirror->size));
+  MUON_TRY(read_to_host(mover, file, stored, mirror->data, held));
+  return transfer(mover, data, mirror->data, mirror->size);
+}
+
+muon_status muon_mover_read(muon_mover *mover, const muon_file *file, int64_t offset,
+                            const muon_box *box, const muon_array *item) {
+  muon_box chunk;
+  for (int64_t done = 0; next_chunk(mover, item, box, &done, &chunk);) {
+    muon_box common;
+    if (!muon_box_intersect(item->dims, &chunk, &item->box, &common)) continue;
+    lattice stored = lattice_of(item, box, NULL, &common);
+    stored.offset += offset;
+    const lattice held = lattice_of(item, &item->box, item->tensor.strides, &common);
+    char *data = (char *)item->tensor.data + held.offset;
+    MUON_TRY(on_host(mover, item) ? read_to_host(mover, file, &stored, data, &held)
+                                  : read_to_device(mover, file, &stored, data, &held));
+  }
+  return MUON_OK;
+}
+
+void muon_mover_destroy(muon_mover *mover) {
+  free(mover->chunk.data);
+  free(mover->mirror.data);
+  XXH3_freeState(mover->hash);
+}

@@ -1,0 +1,222 @@
+/* Looks into a save and reads boxes from it, on one rank and with no optimizer. */
+#include "optimizer/checkpoint.h"
+
+#include "format/saves.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* A part that is to be tested, or read into an item. */
+typedef struct {
+  const muon_record *record;
+  const muon_part *part;
+  const muon_array *item;
+} errand;
+
+muon_status muon_checkpoint_open(const char *path, muon_checkpoint **checkpoint) {
+  char save[PATH_MAX];
+  MUON_REQUIRE(checkpoint, "muon_checkpoint_open: the output is NULL");
+  *checkpoint = NULL;
+  MUON_REQUIRE(path && path[0], "the checkpoint's path is empty");
+  MUON_TRY(muon_saves_find(path, save));
+  if (!save[0]) return MUON_OK;
+  muon_checkpoint *opened = NULL;
+  MUON_NEW(opened, 1);
+  memcpy(opened->path, save, sizeof save);
+  const muon_status status = muon_manifest_read(save, &opened->manifest);
+  if (status == MUON_OK) {
+    *checkpoint = opened;
+  } else {
+    muon_checkpoint_close(opened);
+  }
+  return status;
+}
+
+void muon_checkpoint_close(muon_checkpoint *checkpoint) {
+  if (checkpoint) muon_manifest_destroy(&checkpoint->manifest);
+  free(checkpoint);
+}
+
+/* The first record whose name is not below `prefix`, or above all that start with it. */
+static int64_t bound(const muon_manifest *manifest, const char *prefix, bool above) {
+  int64_t low = 0, high = manifest->record_count;
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    const int order = strncmp(manifest->records[middle].whole.name, prefix, strlen(prefix));
+    if (order < 0 || (above && order == 0)) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+static int64_t count_of(const muon_manifest *manifest, const char *prefix) {
+  return bound(manifest, prefix, true) - bound(manifest, prefix, false);
+}
+
+muon_checkpoint_info muon_checkpoint_describe(const muon_checkpoint *checkpoint) {
+  if (!checkpoint) return (muon_checkpoint_info){0};
+  const muon_manifest *manifest = &checkpoint->manifest;
+  const muon_record *blob = muon_manifest_record(manifest, MUON_BLOB_KEY);
+  muon_checkpoint_info info = {.path = checkpoint->path,
+                               .progress = manifest->progress,
+                               .matrices = count_of(manifest, MUON_MOMENTUM_PREFIX),
+                               .arrays = count_of(manifest, MUON_ARRAY_PREFIX),
+                               .blob_bytes = blob ? blob->whole.bytes : 0,
+                               .files = manifest->shelf_count};
+  for (int64_t i = 0; i < manifest->shelf_count; i++) info.bytes += manifest->shelves[i].bytes;
+  return info;
+}
+
+muon_status muon_checkpoint_array(const muon_checkpoint *checkpoint, int64_t index,
+                                  muon_array *array) {
+  MUON_REQUIRE(checkpoint && array, "muon_checkpoint_array: an argument is NULL");
+  const muon_manifest *manifest = &checkpoint->manifest;
+  const int64_t count = count_of(manifest, MUON_ARRAY_PREFIX);
+  MUON_REQUIRE(index >= 0 && index < count, "%s has %ld arrays, and none is number %ld",
+               checkpoint->path, count, index);
+  const muon_stored *whole =
+      &manifest->records[bound(manifest, MUON_ARRAY_PREFIX, false) + index].whole;
+  *array = (muon_array){whole->name + strlen(MUON_ARRAY_PREFIX), whole->type, whole->dims,
+                        .whole = true, .host = true};
+  memcpy(array->shape, whole->shape, sizeof array->shape);
+  return MUON_OK;
+}
+
+static bool same_form(const muon_stored *a, const muon_stored *b) {
+  return a->type == b->type && a->dims == b->dims &&
+         memcmp(a->shape, b->shape, sizeof a->shape) == 0;
+}
+
+static muon_status list_errands(const muon_checkpoint *checkpoint, const muon_array *item,
+                                muon_bytes *errands) {
+  const muon_stored wanted = muon_item_whole(item);
+  const muon_record *record = muon_manifest_record(&checkpoint->manifest, item->name);
+  if (!record && wanted.bytes == 0 && strcmp(item->name, MUON_BLOB_KEY) == 0) return MUON_OK;
+  MUON_CHECK(record, MUON_ERROR_MISMATCH, "%s has no %s", checkpoint->path, item->name);
+  MUON_CHECK(same_form(&record->whole, &wanted), MUON_ERROR_MISMATCH, "%s has %s as %s, not %s",
+             checkpoint->path, item->name, muon_stored_text(&record->whole).text,
+             muon_stored_text(&wanted).text);
+  int64_t missing = muon_box_elements(item->dims, &item->box);
+  for (int64_t i = 0; i < record->part_count; i++) {
+    muon_box common;
+    if (!muon_box_intersect(item->dims, &record->parts[i].box, &item->box, &common)) continue;
+    const errand next = {record, &record->parts[i], item};
+    MUON_TRY(muon_bytes_append(errands, &next, sizeof next));
+    missing -= muon_box_elements(item->dims, &common);
+  }
+  MUON_CHECK(missing == 0, MUON_ERROR_FILE, "%s/%s is damaged: the parts of %s overlap",
+             checkpoint->path, MUON_MANIFEST_NAME, item->name);
+  return MUON_OK;
+}
+
+/* The order in which the parts were written. */
+static int by_place(const void *left, const void *right) {
+  const errand *a = left, *b = right;
+  if (a->part->rank != b->part->rank) return MUON_COMPARE(a->part->rank, b->part->rank);
+  const int order = MUON_COMPARE(muon_element_bytes(b->record->whole.type),
+                                 muon_element_bytes(a->record->whole.type));
+  return order ? order : MUON_COMPARE(a->part, b->part);
+}
+
+static muon_status open_shelf(const muon_checkpoint *checkpoint, int64_t rank,
+                              muon_safetensors *archive) {
+  char path[PATH_MAX];
+  const muon_shelf *shelf = muon_manifest_shelf(&checkpoint->manifest, rank);
+  muon_safetensors_close(archive);
+  MUON_TRY(muon_manifest_file_path(checkpoint->path, rank, path));
+  MUON_TRY(muon_safetensors_open(path, archive));
+  MUON_CHECK(
+      archive->file.bytes == shelf->bytes && archive->header_checksum == shelf->header_checksum,
+      MUON_ERROR_FILE, "%s is damaged or from another save: its header's checksum is wrong", path);
+  return MUON_OK;
+}
+
+static muon_status run_errand(const muon_safetensors *archive, const errand *e, bool fill,
+                              muon_mover *mover) {
+  char key[MUON_KEY_BYTES];
+  uint64_t checksum = 0;
+  const muon_stored expected = muon_manifest_stored(&e->record->whole, &e->part->box, key);
+  const muon_stored *stored = muon_safetensors_find(archive, key);
+  MUON_CHECK(stored && same_form(stored, &expected), MUON_ERROR_FILE,
+             "%s lacks %s as the manifest describes it", archive->file.path, key);
+  if (fill) return muon_mover_read(mover, &archive->file, stored->offset, &e->part->box, e->item);
+  MUON_TRY(muon_mover_hash(mover, &archive->file, stored, &checksum));
+  MUON_CHECK(checksum == e->part->checksum, MUON_ERROR_FILE,
+             "%s is damaged or from another save: the checksum of %s is wrong", archive->file.path,
+             key);
+  return MUON_OK;
+}
+
+/* One file is open at a time, since a save may have thousands. */
+static muon_status run_errands(const muon_checkpoint *checkpoint, muon_bytes *errands, bool fill,
+                               muon_mover *mover) {
+  errand *list = (errand *)errands->data;
+  const size_t count = (size_t)errands->size / sizeof *list;
+  muon_safetensors archive = {0};
+  muon_status status = MUON_OK;
+  if (count > 0) qsort(list, count, sizeof *list, by_place);
+  for (size_t i = 0; status == MUON_OK && i < count; i++) {
+    if (i == 0 || list[i].part->rank != list[i - 1].part->rank)
+      status = open_shelf(checkpoint, list[i].part->rank, &archive);
+    if (status == MUON_OK && (fill || i == 0 || list[i].part != list[i - 1].part))
+      status = run_errand(&archive, &list[i], fill, mover);
+  }
+  muon_safetensors_close(&archive);
+  return status;
+}
+
+static muon_status visit(const muon_checkpoint *checkpoint, const muon_items *items, bool fill,
+                         muon_mover *mover) {
+  muon_bytes errands = {0};
+  muon_status status = MUON_OK;
+  for (int64_t i = 0; status == MUON_OK && i < items->count; i++)
+    status = list_errands(checkpoint, &items->at[i], &errands);
+  if (status == MUON_OK) status = run_errands(checkpoint, &errands, fill, mover);
+  free(errands.data);
+  return status;
+}
+
+muon_status muon_checkpoint_test(const muon_checkpoint *checkpoint, const muon_items *items,
+                                 muon_mover *mover) {
+  return visit(checkpoint, items, false, mover);
+}
+
+muon_status muon_checkpoint_fill(const muon_checkpoint *checkpoint, const muon_items *items,
+                                 muon_mover *mover) {
+  return visit(checkpoint, items, true, mover);
+}
+
+muon_status muon_checkpoint_read(const muon_checkpoint *checkpoint, const muon_array *arrays,
+                                 int64_t array_count, void *blob, int64_t blob_bytes) {
+  MUON_REQUIRE(checkpoint, "muon_checkpoint_read: the checkpoint is NULL");
+  muon_items items = {0};
+  muon_mover mover = {0};
+  muon_status status = muon_items_add_arrays(&items, arrays, array_count, blob, blob_bytes);
+  for (int64_t i = 0; i < items.count; i++) items.at[i].host = true;
+  if (status == MUON_OK) status = muon_checkpoint_test(checkpoint, &items, &mover);
+  if (status == MUON_OK) status = muon_checkpoint_fill(checkpoint, &items, &mover);
+  muon_mover_destroy(&mover);
+  muon_items_destroy(&items);
+  return status;
+}
+
+muon_status muon_checkpoint_verify(const muon_checkpoint *checkpoint) {
+  MUON_REQUIRE(checkpoint, "muon_checkpoint_verify: the checkpoint is NULL");
+  const muon_manifest *manifest = &checkpoint->manifest;
+  muon_bytes errands = {0};
+  muon_mover mover = {0};
+  muon_status status = MUON_OK;
+  for (int64_t r = 0; r < manifest->record_count; r++) {
+    for (int64_t p = 0; status == MUON_OK && p < manifest->records[r].part_count; p++) {
+      const errand next = {.record = &manifest->records[r], .part = &manifest->records[r].parts[p]};
+      status = muon_bytes_append(&errands, &next, sizeof next);
+    }
+  }
+  if (status == MUON_OK) status = run_errands(checkpoint, &errands, false, &mover);
+  muon_mover_destroy(&mover);
+  free(errands.data);
+  return status;
+}
