@@ -2,6 +2,7 @@
 # What install, quickstart, lint and test share.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 python_env=${MUONSHARD_PYTHON_ENV:-${XDG_CACHE_HOME:-$HOME/.cache}/muonshard/python}
+export MUONSHARD_PYTHON_ENV=$python_env
 # Each release of clang-format and clang-tidy judges code a little differently.
 llvm=14
 
