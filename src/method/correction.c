@@ -4,6 +4,7 @@
  *   update = [E P | Q - E] [P^T X ; X]
  *
  * is one product with MUON_RANK more terms, and its error is only E (I - P P^T) X. */
+#include "method/fractions.h"
 #include "method/frame.h"
 
 #include <math.h>
@@ -45,21 +46,30 @@ static muon_status sketch(const muon_frame *frame, muon_stack g, muon_stack p) {
 
 /* ---- Whether bf16 will do. fp16, with three more bits, always does. ---- */
 
-/* The RMS relative error of rounding to bf16. */
-#define BF16_NOISE 1.7e-3
+/* Rounding X adds noise of norm 1.7e-3, which Q multiplies by up to 850 on the directions that the
+ * band counts. However the noise is laid out, this many directions dilute it to an error of 0.15. */
+#define LEAST_DIRECTIONS 96
+/* Of the noise from rounding Q, in the spectral norm. */
+#define MOST_NOISE 0.2
 
-/* Rounding adds noise to each row of X in proportion to its norm, and Q amplifies that. Returns
- * the most that one row's noise adds to the update. */
-static double noise_from_x(muon_stack g, muon_stack q) {
-  double worst = 0;
+/* A lower bound on the number of singular values above 1e-3. Each makes u = 1 - gain / gain(0)
+ * exceed u0, and the others add nothing positive to the trace of u (u - u0) / (1 - u0). */
+static double count_directions(const muon_fraction *f, muon_stack q) {
+  double trace = 0;
+  double squares = 0;
   for (int64_t i = 0; i < q.rows; i++) {
     const float *row = (const float *)q.data + i * q.ld;
-    float squares = 0;
-#pragma omp simd reduction(+ : squares)
-    for (int64_t j = 0; j < q.cols; j++) squares += row[j] * row[j];
-    worst = fmax(worst, (double)squares * ((const float *)g.data)[i * (g.ld + 1)]);
+    float below = 0;
+#pragma omp simd reduction(+ : below)
+    for (int64_t j = 0; j < i; j++) below += row[j] * row[j];
+    trace += row[i];
+    squares += 2.0 * below + (double)row[i] * row[i];
   }
-  return BF16_NOISE * sqrt(worst);
+  const double top = muon_fraction_gain(f, 0);
+  const double u0 = 1 - muon_fraction_gain(f, 1e-3) / top;
+  const double u = (double)q.rows - trace / top;
+  const double uu = (double)q.rows - 2 * trace / top + squares / (top * top);
+  return (uu - u0 * u) / (1 - u0);
 }
 
 /* Estimates the Schatten 4-norm, which bounds the spectral norm, of F = E (I - P P^T) X. For
@@ -101,7 +111,11 @@ muon_status muon_corrected_deliver(const muon_frame *frame, muon_stack g, muon_s
   const muon_stack e_pz = columns(muon_retyped(frame->thins[1], half), 0, MUON_RANK + probes);
   const muon_stack p = columns(pz, 0, MUON_RANK);
 
-  if (probes) MUON_TRY(muon_frame_algebra(frame)->combine(&frame->work, &pz, &(muon_sum){0}, 1));
+  if (probes) {
+    *rejected = !(count_directions(muon_fraction_find(frame->recipe->tolerance), q) >= LEAST_DIRECTIONS);
+    if (*rejected) return MUON_OK;
+    MUON_TRY(muon_frame_algebra(frame)->combine(&frame->work, &pz, &(muon_sum){0}, 1));
+  }
   MUON_TRY(sketch(frame, g, p));
   MUON_TRY(muon_combine(frame, rounded, (muon_sum){.terms = {{1, q}}}));
   MUON_TRY(muon_combine(frame, e, (muon_sum){.terms = {{1, q}, {-1, rounded}}}));
@@ -109,8 +123,7 @@ muon_status muon_corrected_deliver(const muon_frame *frame, muon_stack g, muon_s
   if (probes) {
     double noise = 0;
     MUON_TRY(noise_from_q(frame, g, pz, e_pz, &noise));
-    const double nx = noise_from_x(g, q);
-    *rejected = !(noise <= 0.15 && nx <= 0.15);
+    *rejected = !(noise <= MOST_NOISE);
     if (*rejected) return MUON_OK;
   }
   MUON_TRY(muon_combine(frame, columns(left, 0, MUON_RANK),

@@ -24,5 +24,7 @@ typedef struct muon_fraction {
 /* The cheapest one within the tolerance, or NULL. */
 const muon_fraction *muon_fraction_find(float tolerance);
 const muon_fraction *muon_fraction_tightest(void);
+/* f(s) / s */
+double muon_fraction_gain(const muon_fraction *f, double s);
 
 #endif

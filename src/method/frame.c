@@ -7,7 +7,9 @@ muon_dtype muon_recipe_type(const muon_recipe *recipe) {
   if (recipe->method == MUON_METHOD_GRAM_RATIONAL && recipe->tolerance < 0.04F) return MUON_F32;
   /* Rounding errors average out over n directions, so small matrices leave the band first. */
   if (recipe->device != MUON_DEVICE_CPU) return n > 64 ? MUON_F16 : MUON_F32;
-  return recipe->method == MUON_METHOD_GRAM_RATIONAL && n >= 256 ? MUON_BF16 : MUON_F32;
+  /* Below this size, bf16 saves no more than its correction costs. */
+  const bool large = n >= 256 && recipe->rows * recipe->cols >= INT64_C(256) * 1024;
+  return recipe->method == MUON_METHOD_GRAM_RATIONAL && large ? MUON_BF16 : MUON_F32;
 }
 
 typedef struct arena {

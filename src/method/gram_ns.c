@@ -40,7 +40,10 @@ static muon_status run_segment(const muon_frame *frame, muon_stack x, int32_t fi
       MUON_TRY(symmetric(frame, q, 1, old, z, k[0], old, 0)); /* Q = Q Z + a Q */
     }
     if (step + 1 == end) break;
-    MUON_TRY(symmetric(frame, other, 1, r, z, k[0], r, 0)); /* R = (Z + a) R (Z + a) */
+    /* R = (Z + a) R (Z + a). After a restart R is large and Z + a nearly singular, and mirroring
+     * the inner product in 16 bits gave spectral norms of 1.5 on flat spectra of low rank. */
+    const bool whole = x.type != MUON_F32 && first > 0 && step == first;
+    MUON_TRY(muon_multiply(frame, (muon_product){.d = other, .alpha = 1, .a = r, .b = z, .sum.terms = {{k[0], r}}, .d_fill = whole ? MUON_FILL_FULL : MUON_FILL_SYMMETRIC}));
     MUON_TRY(symmetric(frame, r, 1, z, other, k[0], other, 0));
   }
   *result = q;

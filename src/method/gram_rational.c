@@ -23,6 +23,15 @@ const muon_fraction *muon_fraction_find(float tolerance) {
   return NULL;
 }
 
+double muon_fraction_gain(const muon_fraction *f, double s) {
+  const double r = s * s;
+  double gain = f->polynomial[0] + r * (f->polynomial[1] + r * f->polynomial[2]);
+  for (int32_t i = 0; i < f->pole_count; i++) {
+    gain += f->poles[i].weight / (r + (double)f->poles[i].root * f->poles[i].root);
+  }
+  return gain;
+}
+
 /* Keeps G's small elements clear of fp16's subnormals. */
 #define G_SCALE 4096.0F
 
