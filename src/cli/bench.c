@@ -3,7 +3,6 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 
 #define DEFAULT_SHAPE "16x768x2048\n"
 
@@ -159,10 +158,14 @@ static muon_status open_bench(request *r, muon_bench *bench) {
   return bench->device->table->event_create(bench->device, &bench->event);
 }
 
+/* getrusage() would count the peak of the process that started this one. */
 static int64_t peak_resident_bytes(void) {
-  struct rusage usage;
-  getrusage(RUSAGE_SELF, &usage);
-  return 1024 * usage.ru_maxrss;
+  FILE *status = fopen("/proc/self/status", "re");
+  if (!status) return 0;
+  int64_t kibibytes = 0;
+  for (char line[256]; fgets(line, sizeof line, status);) sscanf(line, "VmHWM: %ld", &kibibytes);
+  fclose(status);
+  return 1024 * kibibytes;
 }
 
 static muon_status find_methods(const muon_scenario *s, muon_measurement *m) {

@@ -3,7 +3,8 @@
 #include <errno.h>
 #include <string.h>
 
-const char *argp_program_version = "muonshard " MUON_VERSION;
+/* The C library looks it up, so it cannot be hidden. */
+MUON_API const char *argp_program_version = "muonshard " MUON_VERSION;
 
 static const struct command {
   const char *name;

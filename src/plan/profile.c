@@ -21,13 +21,13 @@ static const struct {
 } built_in[] = {
     {"cpu",
      {.device = MUON_DEVICE_CPU,
-      .half_flops_per_second = 300e9,
-      .full_flops_per_second = 100e9,
-      .memory_bytes_per_second = 25e9,
-      .node_bytes_per_second = 8e9,
+      .half_flops_per_second = 400e9,
+      .full_flops_per_second = 200e9,
+      .memory_bytes_per_second = 40e9,
+      .node_bytes_per_second = 4e9,
       .network_bytes_per_second = 1.2e9,
       .overlap = 0, /* MPI moves data only inside its calls, on the core that computes */
-      .latency_seconds = 20e-6,
+      .latency_seconds = 10e-6,
       .batch_seconds = 2e-6}},
     {"h100", GPU(650e12, 2.7e12, 360e9, 40e9)},
     {"a100", GPU(210e12, 1.6e12, 240e9, 20e9)},

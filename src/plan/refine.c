@@ -4,8 +4,8 @@
 #include <math.h>
 
 /* The trades that one search may price. */
-#define TRIALS_PER_MATRIX 8
-#define TRIALS_AT_LEAST 100000
+#define TRIALS_PER_MATRIX 2
+#define TRIALS_AT_LEAST 400000
 
 /* A smaller share of the time is rounding error, and could be won in circles. */
 #define LEAST_GAIN 1e-9

@@ -1,0 +1,16 @@
+import re
+from pathlib import Path
+
+import pytest
+
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+
+
+@pytest.mark.parametrize("page", ["planner.md", "clusters.md"])
+def test_the_commands_of_a_page_run_and_print_what_it_shows(shell, page):
+    text = (DOCS / page).read_text()
+    blocks = re.findall(r"```sh\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.DOTALL)
+    assert blocks
+    for commands, shown in blocks:
+        printed = shell.output(commands)
+        assert not shown or printed == shown

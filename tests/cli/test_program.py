@@ -1,0 +1,100 @@
+import json
+from pathlib import Path
+
+import pytest
+
+KIMI = "tests/data/models/kimi-k2.json"
+SHAPES = "--shape 4x32x48 --shape 40x24 --layers 2"
+BENCH = f"muonshard bench {SHAPES} --steps 2 --warmup 1 --json"
+
+
+def test_kimi_k2_is_balanced_and_every_matrix_is_owned_once(shell):
+    plan = shell.json(f"muonshard plan {KIMI} --ranks 1024 --json")
+    alone = shell.json(f"muonshard plan {KIMI} --ranks 1 --json")
+    assert plan["matrices"] == sum(rank["matrices"] for rank in plan["ranks"]) == 69608
+    assert sum(rank["m2n"] for rank in plan["ranks"]) == alone["ranks"][0]["m2n"]
+    assert sum(rank["state_bytes"] for rank in plan["ranks"]) == 4 * plan["elements"]
+    assert plan["imbalance"] <= 1.02 < plan["policies"]["m2n"]["imbalance"]
+    assert "traffic is left out" in shell.output(f"muonshard plan {KIMI} --ranks 8")
+
+
+def test_service_ranks_pay_only_when_they_can(shell):
+    plan = "muonshard plan --shape 64x2048x7168 --ranks 8 --service-ranks 1 --json"
+    assert not shell.json(f"{plan} --ep 8 --ranks-per-node 1")["service"]["pays"]
+    assert shell.json(f"{plan} --speed 0.01 --service-speed 1")["service"]["pays"]
+    capped = shell.json(f"{plan} --state-cap 100MB --service-state-cap 4GiB")["service"]
+    assert capped["pays"] and capped["modes"]["embedded"] is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("frobnicate", "unknown command 'frobnicate'"),
+        (f"plan {KIMI}", "--ranks is required"),
+        (f"plan {KIMI} --ranks 1e3", "--ranks is '1e3'"),
+        (f"plan {KIMI} --ranks 999999999", "131072"),
+        (f"plan {KIMI} --ranks 10 --ep 4", "expert degree 4"),
+        (f"plan {KIMI} --ranks 64 --pp 64", "61 layers"),
+        (f"plan {KIMI} --ranks 8 --method svd", "gram_rational"),
+        (f"plan {KIMI} --ranks 8 --state-cap 80GB", "state caps"),
+        (f"plan {KIMI} --ranks 8 --state-cap lots", "--state-cap is 'lots'"),
+        (f"plan {KIMI} --ranks 8 >/dev/full", "cannot write"),
+        ("plan missing.json --ranks 8", "missing.json: No such file"),
+        ("plan tests/data/momenta.safetensors --ranks 8", "momenta.safetensors: the file is"),
+        (f"bench {KIMI}", "use fewer --layers"),
+        ("bench --shape 64x64 --workspace 1KiB", "workspace"),
+        ("serve", "muonshard serve"),
+    ],
+)
+def test_a_mistake_is_named(shell, arguments, cause):
+    assert cause in shell.error(f"muonshard {arguments}")
+
+
+def test_serve_without_trainers_says_how_to_start(shell):
+    assert "no trainers" in shell.error("launch/local-mpirun -n 2 muonshard serve")
+
+
+def test_info_lists_the_libraries_that_are_loaded(shell):
+    info = shell.json("muonshard info --json")
+    assert f"muonshard {info['version']}\n" == shell.output("muonshard --version")
+    assert any("libmpi" in path for path in info["libraries"])
+    assert info["cpu"]["name"] in shell.output("muonshard info")
+
+
+@pytest.mark.parametrize(
+    ("trainers", "services", "layout"),
+    [
+        (4, 0, "--pp 2 --ep 2 --policy round_robin"),
+        (3, 0, "--fsdp 1 --gradients partial --bf16-wire"),
+        (2, 1, "--ep 2 --mixed --dtype bf16"),
+    ],
+)
+def test_the_offline_plan_is_the_one_that_runs(shell, trainers, services, layout):
+    serve = f": -n {services} muonshard serve" if services else ""
+    run = shell.json(f"launch/local-mpirun -n {trainers} {BENCH} {layout} {serve}")
+    plan = shell.json(
+        f"muonshard plan {SHAPES} {layout} --ranks {trainers} --service-ranks {services} "
+        "--hardware cpu --json"
+    )
+    assert run["method"] == plan["method"]
+    assert run["predicted_seconds"] == pytest.approx(plan["predicted_seconds"])
+    for live, offline in zip(run["ranks"], plan["ranks"], strict=True):
+        for key in ("matrices", "flops", "sent_bytes", "received_bytes"):
+            assert live[key] == pytest.approx(offline[key]), key
+
+
+def test_the_bf16_wire_moves_half_of_a_ring_all_reduce(shell):
+    run = shell.json(f"launch/local-mpirun -n 3 {BENCH} --fsdp 1 --gradients partial --bf16-wire")
+    ring = 2 * (3 - 1) * 4 * run["elements"]
+    assert run["sent_bytes"] == ring / 2
+
+
+def test_an_overlapped_run_writes_a_timeline_for_every_rank(shell):
+    run = shell.json(
+        f"launch/local-mpirun -n 2 {BENCH} --early --delay --pass-ms 5 --trace timeline "
+        ": -n 1 muonshard serve"
+    )
+    assert [rank["matrices"] for rank in run["ranks"]] == [0, 0, 10]
+    assert run["period_seconds"] >= 0.005
+    for rank in range(3):
+        assert json.loads(Path(f"timeline.{rank}.json").read_text())
