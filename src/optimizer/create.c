@@ -221,7 +221,7 @@ muon_status muon_optimizer_ready(const muon_optimizer *optimizer, muon_call call
 
 muon_status muon_optimizer_sound(const muon_optimizer *optimizer) {
   MUON_CHECK(!optimizer->faulted, MUON_ERROR_STATE,
-             "a step broke off, so the state may be half updated; load a checkpoint");
+             "a step or a load broke off, so the state may be half updated; load a checkpoint");
   return MUON_OK;
 }
 

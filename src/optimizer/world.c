@@ -144,12 +144,14 @@ muon_status muon_world_create(const muon_world_options *options, muon_world **wo
   return muon_world_create_linked(NULL, options, world);
 }
 
-muon_status muon_world_create_fortran(int64_t communicator, const muon_world_options *options,
-                                      muon_world **world) {
+/* These two are declared in muonshard/mpi.h, which the library cannot include. */
+MUON_API muon_status muon_world_create_fortran(int64_t communicator,
+                                               const muon_world_options *options,
+                                               muon_world **world) {
   return create_over_mpi(&communicator, options, world);
 }
 
-muon_status muon_world_trainers_fortran(const muon_world *world, int64_t *communicator) {
+MUON_API muon_status muon_world_trainers_fortran(const muon_world *world, int64_t *communicator) {
   MUON_REQUIRE(world && world->mpi && communicator, "this world does not run over MPI");
   *communicator = world->mpi->role_communicator(&world->link);
   return MUON_OK;

@@ -43,8 +43,10 @@ static void train(muon_world *world, const options *o) {
   const muon_world_info info = muon_world_describe(world);
   test_rig r = {world, info.rank, info.trainers, info.services, o->config, NULL, o->trials};
   r.config.resources.gpu = choose_gpu(o, &info);
-  OK(muon_device_open(r.config.device, &r.config.resources, &r.device));
-  OK(r.device->table->use_stream(r.device, NULL));
+  muon_device *device = NULL;
+  OK(muon_device_open(r.config.device, &r.config.resources, &device));
+  OK(device->table->use_stream(device, NULL));
+  r.device = device;
   for (char **suite = o->suites; *suite; suite++) {
     for (const test *t = find_suite(*suite); t->name; t++) {
       const bool runs = r.trainers >= t->least_trainers;
@@ -53,7 +55,7 @@ static void train(muon_world *world, const options *o) {
       if (r.rank == 0) printf("%s %s\n", runs ? "ok" : "skipped, needs more trainers:", t->name);
     }
   }
-  r.device->table->close(r.device);
+  device->table->close(device);
 }
 
 static void run_rank(const muon_link *link, void *context) {
