@@ -95,7 +95,14 @@ struct muon_device {
   int32_t threads;
   void *stream;
   char name[128]; /* the processor's or the card's */
+  /* If set, the calling thread runs this now and then while it computes or waits. */
+  void (*interlude)(void *context);
+  void *interlude_context;
 };
+
+static inline void muon_device_interlude(const muon_device *device) {
+  if (device->interlude) device->interlude(device->interlude_context);
+}
 
 /* `resources->threads` 0 means OMP_NUM_THREADS, or else every processor that this process may use.
  */

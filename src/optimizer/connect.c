@@ -203,6 +203,10 @@ muon_status muon_setup_link(muon_setup *setup) {
     return optimizer->nccl->open((const muon_nccl_ticket *)setup->payload.data, optimizer->device,
                                  world->timeout_ms, &optimizer->link);
   }
+  if (world->mpi) {
+    optimizer->device->interlude = world->mpi->progress;
+    optimizer->device->interlude_context = world->link.context;
+  }
   if (optimizer->settings.transport == MUON_TRANSPORT_AUTO ||
       optimizer->device->kind == MUON_DEVICE_CPU) {
     optimizer->link_kind = MUON_LINK_HOST;
@@ -253,6 +257,7 @@ void muon_link_close(muon_optimizer *optimizer) {
   if (optimizer->link_kind == MUON_LINK_NCCL) optimizer->nccl->close(&optimizer->link, faulted);
   if (optimizer->link_kind == MUON_LINK_STAGED) muon_staging_close(&optimizer->link, faulted);
   optimizer->link_kind = MUON_LINK_NONE;
+  if (optimizer->device) optimizer->device->interlude = NULL;
 }
 
 const char *muon_transport_name(const muon_optimizer *optimizer) {

@@ -77,6 +77,18 @@ static muon_status wait_for(void *opaque, int32_t slot, int64_t timeout_ms) {
   return mark_finished(b);
 }
 
+static void progress(void *opaque) {
+  const context *c = opaque;
+  for (int slot = MUON_SLOT_GATHER; slot < MUON_SLOT_SCATTER + 2; slot++) {
+    const batch *b = &c->batches[slot];
+    int done = 1;
+    /* This leaves the requests, and any error in them, for wait_for(). */
+    for (int32_t i = 0; done && i < b->request_count; i++) {
+      MPI_Request_get_status(b->requests[i], &done, MPI_STATUS_IGNORE);
+    }
+  }
+}
+
 static void close_link(muon_link *link, bool faulted) {
   context *c = link->context;
   int finalized = 0;
@@ -142,5 +154,5 @@ static void version(char *text, size_t capacity) {
   snprintf(text, capacity, "%.*s", (int)strcspn(full, ",\n"), full);
 }
 
-MUON_API const muon_mpi_module muon_module_mpi = {MUON_MODULE_HEADER, open_link, role_communicator,
-                                                  close_link, version};
+MUON_API const muon_mpi_module muon_module_mpi = {MUON_MODULE_HEADER, open_link,  role_communicator,
+                                                  progress,           close_link, version};

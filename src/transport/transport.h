@@ -16,6 +16,9 @@ typedef struct muon_mpi_module {
   muon_status (*open)(const int64_t *communicator, bool service, muon_link *link);
   /* The Fortran handle of the ranks that share this one's role. */
   int64_t (*role_communicator)(const muon_link *link);
+  /* MPI moves data only inside its calls. This is one that does nothing else, given the link's
+   * context. */
+  void (*progress)(void *context);
   /* After a fault, peers may never arrive, so nothing collective is done. */
   void (*close)(muon_link *link, bool faulted);
   void (*version)(char *text, size_t capacity);
