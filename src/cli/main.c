@@ -10,12 +10,9 @@ static const struct command {
   const char *name;
   int (*run)(int argc, char **argv);
 } commands[] = {
-    {"serve", muon_cli_serve},
-    {"plan", muon_cli_plan},
-    {"bench", muon_cli_bench},
-    {"info", muon_cli_info},
-    {"checkpoint", muon_cli_checkpoint},
-    {0},
+    {"serve", muon_cli_serve},           {"plan", muon_cli_plan},
+    {"bench", muon_cli_bench},           {"info", muon_cli_info},
+    {"checkpoint", muon_cli_checkpoint}, {0},
 };
 
 static const char about[] =

@@ -29,7 +29,9 @@ def onednn(half, operands):
     a, b = (operands.view(np.uint32) >> 16).astype(np.uint16) if half else operands
     n, plain = ctypes.c_int64(len(a)), ctypes.c_char(b"N")
     one, zero = ctypes.c_float(1), ctypes.c_float(0)
-    return lambda: gemm(plain, plain, n, n, n, one, a.ctypes, n, b.ctypes, n, zero, c.ctypes, n) == 0
+    return lambda: (
+        gemm(plain, plain, n, n, n, one, a.ctypes, n, b.ctypes, n, zero, c.ctypes, n) == 0
+    )
 
 
 def rate(library, half, side):

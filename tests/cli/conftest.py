@@ -61,7 +61,11 @@ class Shell:
 
 @pytest.fixture
 def shell(tmp_path, monkeypatch):
-    for name, target in {"build": BUILD, "launch": ROOT / "launch", "tests": ROOT / "tests"}.items():
+    for name, target in {
+        "build": BUILD,
+        "launch": ROOT / "launch",
+        "tests": ROOT / "tests",
+    }.items():
         (tmp_path / name).symlink_to(target)
     (tmp_path / "slurm").mkdir()
     monkeypatch.chdir(tmp_path)

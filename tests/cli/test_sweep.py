@@ -20,7 +20,9 @@ def test_a_sweep_through_slurm_resumes_and_keeps_predictions_apart(shell):
     assert [(row["ranks"], row["matrices"]) for row in measured] == [("1", "4"), ("2", "8")]
     assert [row["ranks"] for row in predicted] == ["1", "2", "4"]
     for row in measured:
-        assert float(row["least_seconds"]) <= float(row["step_seconds"]) <= float(row["most_seconds"])
+        assert (
+            float(row["least_seconds"]) <= float(row["step_seconds"]) <= float(row["most_seconds"])
+        )
         assert (row["repeats"], row["services"], row["transport"]) == ("2", "1", "mpi")
         assert row["model"] == "'=$x_$" and row["resolved_method"] != "auto"
         assert row["mpi"] and not row["predicted_seconds"]

@@ -90,7 +90,9 @@ def test_a_link_cut_in_mid_step_ends_both_hosts_with_the_cause(shell, hosts):
     shell.wait_for(lambda: hosts.bytes_to_service() > 300e3, job)
     shell.output(f"ip -n {hosts.spaces['b']} link set wire down")
     shell.wait_for(lambda: "muonshard" not in hosts.programs())
-    shell.wait_for(lambda: "muon_step: no answer within 4 s from rank 2" in job.log.read_text(), job)
+    shell.wait_for(
+        lambda: "muon_step: no answer within 4 s from rank 2" in job.log.read_text(), job
+    )
 
     # mpirun and its daemon wait for each other until TCP gives up, by default a quarter of an hour.
     for space in hosts.spaces.values():
