@@ -10,8 +10,7 @@ import time
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.fsdp import fully_shard
 
 import muonshard
 from muonshard import _engine
@@ -37,14 +36,22 @@ class Stopwatch:
         return result
 
 
-def measure(stopwatch, shapes, lay_out, steps):
-    """The median seconds of a step in Python and in C. Gradients are new tensors at each step."""
-    params = [nn.Parameter(lay_out(torch.zeros(shape))) for shape in shapes]
-    optimizer = muonshard.Muon(params)
+class Weights(nn.Module):
+    def __init__(self, shapes):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.zeros(shape) for shape in shapes)
+
+    def forward(self):
+        return torch.stack([(w * torch.randn_like(w)).sum() for w in self.weights]).sum()
+
+
+def measure(stopwatch, model, steps):
+    """The median seconds of a step in Python and in C, each after a real backward pass."""
+    optimizer = muonshard.Muon(model.parameters())
     python, library = [], []
     for _ in range(steps + 1):
-        for param in params:
-            param.grad = lay_out(torch.randn(param.shape))
+        optimizer.zero_grad()
+        model().backward()
         stopwatch.seconds, start = 0.0, time.perf_counter()
         optimizer.step()
         python.append(time.perf_counter() - start - stopwatch.seconds)
@@ -57,20 +64,17 @@ def main():
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     device = parser.parse_args().device
     muonshard.init("gloo" if device == "cpu" else None)
-    mesh = init_device_mesh(device, (1,))
     torch.set_default_device(device)
     experts = 8 if device == "cpu" else 128
     stopwatch, met = Stopwatch(), True
     print(f"{'parameters':38}{'C ms':>9}{'Python ms':>11}  Python adds")
-    for kind, lay_out in {
-        "tensors": lambda tensor: tensor,
-        "DTensors": lambda tensor: DTensor.from_local(tensor, mesh, [Shard(0)]),
-    }.items():
-        python, c = measure(stopwatch, [(experts, 768, 2048), (experts, 2048, 768)], lay_out, 5)
+    for kind, lay_out in {"plain": lambda model: model, "FSDP2": fully_shard}.items():
+        stacks = [(experts, 768, 2048), (experts, 2048, 768)]
+        python, c = measure(stopwatch, lay_out(Weights(stacks)), 5)
         label = f"{2 * experts} experts of 768x2048, {kind}"
         print(f"{label:38}{1e3 * c:9.2f}{1e3 * python:11.3f}  {python / c:.2%}")
         met &= python / c < MOST_SHARE
-        python, c = measure(stopwatch, [(16, 32)] * SMALL, lay_out, 15)
+        python, c = measure(stopwatch, lay_out(Weights([(16, 32)] * SMALL)), 11)
         label, each = f"{SMALL} of 16x32, {kind}", 1e6 * python / SMALL
         print(f"{label:38}{1e3 * c:9.2f}{1e3 * python:11.3f}  {each:.2f} us per parameter")
         met &= each < MOST_MICROSECONDS

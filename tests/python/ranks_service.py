@@ -1,5 +1,6 @@
 """Two trainers beside two service ranks, under mpirun. `first(2)` is the same pair, embedded."""
 
+import copy
 import os
 
 import torch
@@ -88,11 +89,11 @@ def check_handing_over_early_changes_no_bit():
 def check_a_nan_in_the_last_gradient_handed_over_skips_the_step():
     model, optimizer = trainer("partial", early=True)
     train_early(model, optimizer, "partial", [0])
-    before = weights_of(model), optimizer.state_dict()["state"][1]["momentum_buffer"]
+    before = weights_of(model), copy.deepcopy(optimizer.state_dict()["state"])
     last = model.model.layers[0].self_attn.q_proj.weight
     train_early(model, optimizer, "partial", [1], last if dist.get_rank() else None)
     assert optimizer.skipped
-    same((weights_of(model), optimizer.state_dict()["state"][1]["momentum_buffer"]), before)
+    same((weights_of(model), optimizer.state_dict()["state"]), before)
 
 
 def check_state_moves_between_service_and_embedded_with_a_delayed_update():

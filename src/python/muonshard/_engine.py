@@ -184,28 +184,14 @@ class Engine:
             self.device,
         ):
             return False
-        slot.note_weight()
-        if not slot.passive:
+        if slot.note_weight() and not slot.passive:
             for piece, view in slot.views(weight):
                 call("piece_move", self.handle, piece, memory_of(view))
         return True
 
     def follow(self, groups: list[Group]) -> bool:
         """Catches up with weights that have moved."""
-        if not self._same_plan(groups):
-            return False
-        for slot in self.slots:
-            weight: Any = slot.param
-            if slot.distributed:
-                weight = weight._local_tensor
-            if (
-                weight.data_ptr() != slot.address
-                or weight.stride() != slot.strides
-                or weight.shape != slot.local_shape
-                or weight.dtype is not slot.dtype
-            ) and not self._follow_weight(slot):
-                return False
-        return True
+        return self._same_plan(groups) and all(map(self._follow_weight, self.slots))
 
     def _place_gradient(self, slot: Slot, gradient: torch.Tensor) -> None:
         slot.holding.check(f"the gradient of {slot.name}", gradient)
@@ -213,7 +199,7 @@ class Engine:
         for piece, view in slot.views(gradient):
             self._gradients[piece] = abi.Gradient(memory_of(view))
             slot.places.append((piece * _GRADIENT_WORDS, view.data_ptr() - gradient.data_ptr()))
-        slot.gradient_strides = gradient.stride()
+        slot.gradient_strides, slot.gradient_bytes = gradient.stride(), gradient.nbytes
 
     def _point_to_unusual(self, slot: Slot) -> bool:
         gradient = slot.gradient()
@@ -233,20 +219,29 @@ class Engine:
             self._place_gradient(slot, gradient)
         return True
 
-    def _point_to_gradients(self) -> bool:
-        """The loop that every step runs over every parameter, so its usual path calls nothing."""
-        words, strided, plain = self._words, torch.strided, torch.Tensor
+    def _point_to_tensors(self) -> bool:
+        """Runs over every parameter at every step. It visits each once, as caches are cold."""
+        words, plain = self._words, torch.Tensor
         for slot in self.slots:
-            gradient: Any = slot.param.grad
-            if slot.distributed and gradient is not None:
-                usual = gradient._spec.placements == slot.holding.placements
-                gradient = gradient._local_tensor if usual else None
+            weight: Any = slot.param
+            gradient = weight.grad
+            if slot.distributed:
+                weight = weight._local_tensor
+                if gradient is not None:
+                    placements = gradient._spec.placements
+                    usual = placements is slot.placements or placements == slot.placements
+                    gradient = gradient._local_tensor if usual else None
+            if (
+                weight.data_ptr() != slot.address
+                or weight.stride() != slot.strides
+                or weight.nbytes != slot.bytes
+            ) and not self._follow_weight(slot):
+                return False
             if (
                 type(gradient) is plain
-                and gradient.layout is strided
-                and gradient.dtype is slot.gradient_dtype
                 and gradient.stride() == slot.gradient_strides
-                and gradient.shape == slot.local_shape
+                and gradient.dtype is slot.gradient_dtype
+                and gradient.nbytes == slot.gradient_bytes
             ):
                 address = gradient.data_ptr()
                 for word, offset in slot.places:
@@ -258,7 +253,7 @@ class Engine:
     def collect(self, groups: list[Group]) -> bool:
         """Reads the rates, weights and gradients of the next step."""
         self._stand_ins.clear()
-        if not self.follow(groups):
+        if not self._same_plan(groups):
             return False
         for index, group in enumerate(groups):
             rates = options.rates_of(group)
@@ -267,7 +262,7 @@ class Engine:
                 self._groups[index] = abi.Group(*map(float, rates))
                 # A scheduler changes a tensor in place, so only numbers are worth remembering.
                 self._rates[index] = None if any(map(torch.is_tensor, rates)) else rates
-        return self._point_to_gradients()
+        return self._point_to_tensors()
 
     # ---- Steps ----
 

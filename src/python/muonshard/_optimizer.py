@@ -247,6 +247,7 @@ class Muon(torch.optim.Optimizer):
             fits = engine.collect(self.param_groups)
         except Exception as error:
             failure = error
+        torch.autograd.graph.increment_version(engine.params)
         verdict = engine.begin(loss_scale, skip=overflow or not fits)
         try:
             if not verdict.skipped:
@@ -256,7 +257,6 @@ class Muon(torch.optim.Optimizer):
             engine.end()
         if verdict.skipped:
             return None if engine.world.agree(failure, not fits) else verdict
-        torch.autograd.graph.increment_version(engine.params)
         return verdict
 
     def _take_step(self, loss_scale: float, overflow: bool) -> abi.Verdict:
@@ -288,7 +288,8 @@ class Muon(torch.optim.Optimizer):
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         self._consolidated = None
         try:
-            with torch.no_grad():
+            # A mode such as torch.set_default_device() would make each look at a tensor a call.
+            with torch.no_grad(), torch._C.DisableTorchFunction():
                 verdict = self._take_step(1 if scale is None else float(scale), bool(overflow))
         except Error as error:
             if error.status == "mismatch" and ADVICE not in str(error):

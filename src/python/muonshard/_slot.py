@@ -17,9 +17,11 @@ class Slot:
 
     __slots__ = (
         "address",
+        "bytes",
         "distributed",
         "dtype",
         "first_piece",
+        "gradient_bytes",
         "gradient_dtype",
         "gradient_strides",
         "group",
@@ -29,6 +31,7 @@ class Slot:
         "name",
         "param",
         "passive",
+        "placements",
         "places",
         "strides",
         "suffix",
@@ -44,12 +47,16 @@ class Slot:
         self.passive = passive
         self.layout = layout
         self.holding = Holding.of(name, param, layout)
+        self.placements = self.holding.placements
         self.distributed = is_distributed(param)
         self.dtype = param.dtype
         expected = getattr(param, "grad_dtype", None) or param.dtype
         self.gradient_dtype = expected if param.grad is None else param.grad.dtype
         self.local_shape = self.weight().shape
+        self.address, self.bytes = 0, self.weight().numel() * self.dtype.itemsize
+        self.strides: tuple[int, ...] = ()
         self.note_weight()
+        self.gradient_bytes = 0
         self.first_piece = 0
         self.gradient_strides: tuple[int, ...] | None = None
         # For each piece: the word of the gradient table that points to it, and its byte offset.
@@ -58,11 +65,14 @@ class Slot:
     def weight(self) -> torch.Tensor:
         return local_of(self.param)
 
-    def note_weight(self) -> None:
+    def note_weight(self) -> bool:
+        """Returns whether the weight has moved."""
         weight = self.weight()
         if weight.layout != torch.strided or is_constant(weight):
             raise ArgumentError(f"{self.name} is sparse or expanded, so it cannot be updated")
+        before = self.address, self.strides
         self.address, self.strides = weight.data_ptr(), weight.stride()
+        return before != (self.address, self.strides)
 
     def gradient(self) -> torch.Tensor | None:
         """This rank's part of the gradient, first brought to a form that the library can read."""
