@@ -27,8 +27,11 @@ foreach(name cuda nccl)
 endforeach()
 target_link_libraries(emulated_cuda PRIVATE CUDA::cublasLt)
 
+foreach(program test-gpu test-ranks bench-products muon_program)
+  list(APPEND programs $<TARGET_FILE:${program}>)
+endforeach()
 add_custom_target(emulated ALL
   COMMAND ${CMAKE_COMMAND} -E make_directory ${prefix}/bin
-  COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:test-gpu> $<TARGET_FILE:bench-products> ${prefix}/bin
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${programs} ${prefix}/bin
   COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:muon_mpi> ${prefix}/lib/muonshard
   DEPENDS emulated_cuda emulated_nccl)
