@@ -23,9 +23,10 @@ from typing import Any
 LAUNCH = Path(__file__).resolve().parent
 Row = dict[str, Any]
 COLUMNS = (
-    "source scaling model method resolved_method ranks services layers pp ep fsdp matrices elements "
-    "repeats step_seconds least_seconds most_seconds spread predicted_seconds gflops_per_second "
-    "sent_bytes state_bytes threads oversubscribed device transport version mpi nccl cuda"
+    "source scaling model method resolved_method ranks services layers pp ep fsdp matrices "
+    "elements repeats step_seconds least_seconds most_seconds spread predicted_seconds "
+    "gflops_per_second sent_bytes state_bytes threads oversubscribed "
+    "device transport version mpi nccl cuda"
 )
 
 

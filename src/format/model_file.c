@@ -8,6 +8,7 @@
 
 #define MAX_MODEL_ELEMENTS (1LL << 44) /* keeps the planner's byte counts inside 63 bits */
 #define MAX_LINE_BYTES 200             /* without its comment */
+#define BLANKS " \t"
 #define SHAPE_FORMS "ROWSxCOLS or COUNTxROWSxCOLS, such as 64x768x2048"
 
 muon_status muon_model_append(muon_model *model, const char *name, muon_weight weight) {
@@ -36,29 +37,26 @@ void muon_model_destroy(muon_model *model) {
   *model = (muon_model){0};
 }
 
-/* Steps over what stands between two sizes, and tells which kind of separator it is. */
-static char skip_separator(const char **cursor) {
-  const char *at = *cursor + strspn(*cursor, " \t");
-  const size_t times = strncmp(at, "×", strlen("×")) == 0 ? strlen("×") : strspn(at, "xX*") > 0;
-  const bool comma = *at == ',' || *at == ';';
-  at += times + comma;
-  *cursor = at + strspn(at, " \t");
-  if (times) return 'x';
-  return comma ? ',' : ' ';
+/* Commas part sizes only in brackets, as Python prints a shape, so "768 x 7,168" is no stack. */
+static const char *past_separator(const char *at, bool bracketed) {
+  if (bracketed) return at + (*at == ',');
+  return at + (strncmp(at, "×", strlen("×")) == 0 ? strlen("×") : strspn(at, "xX*") > 0);
 }
 
-/* A line keeps to one separator, and no size starts with 0, so "768 x 7,168" is never a stack. */
 static bool parse_sizes(const char *line, int64_t sizes[3], int *count) {
-  char separator = 0;
-  line += strspn(line, " \t[(");
-  for (*count = 0; *count < 3 && *line >= '1' && *line <= '9';) {
+  line += strspn(line, BLANKS);
+  const bool bracketed = *line == '[' || *line == '(';
+  line += bracketed;
+  for (*count = 0; *count < 3;) {
+    line += strspn(line, BLANKS);
+    if (*line < '1' || *line > '9') return false;
     char *end;
     sizes[(*count)++] = strtoll(line, &end, 10);
-    line = end;
-    if (line[strspn(line, " \t]),")] == '\0') return *count >= 2;
-    const char found = skip_separator(&line);
-    if (separator && found != separator) return false;
-    separator = found;
+    end += strspn(end, BLANKS);
+    if (bracketed && (*end == ']' || *end == ')')) return *count >= 2 && !end[1 + (end[1] == ',')];
+    if (!*end) return *count >= 2 && !bracketed;
+    line = past_separator(end, bracketed);
+    if (line == end) return false;
   }
   return false;
 }

@@ -95,9 +95,11 @@ Test(model, names_what_is_wrong_with_a_config) {
 
 Test(model, reads_shapes_as_people_type_them) {
   const char *const lists[] = {
-      "4x6x8\n10x12\n",     "# experts\r\n 4 X 6 × 8 # gate\r\n\r\n10*12",
-      "4\t6\t8\r10 12  \r", "[4, 6, 8],\n(10, 12)\n",
-      "4;6;8\n10,12\n",
+      "4x6x8\n10x12\n",
+      "# experts\r\n 4 X 6 × 8 # gate\r\n\r\n10*12",
+      "4x\t6x\t8\r10x12  \r",
+      "[4, 6, 8],\n(10, 12)\n",
+
   };
   for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) {
     OK(parse(lists[i]));
@@ -106,8 +108,8 @@ Test(model, reads_shapes_as_people_type_them) {
 }
 
 Test(model, refuses_lines_that_are_no_shape_or_could_be_two) {
-  const char *const lines[] = {"768",   "768x", "1x2x3x4", "768x7,168",
-                               "2,048", "0x4",  "4x-4",    "4x4.5"};
+  const char *const lines[] = {"768",   "768x",       "1x2x3x4", "768x7,168", "7,168", "768x7 168",
+                               "[4, 6", "(4, 6) x 2", "0x4",     "4x-4",      "4x4.5"};
   for (size_t i = 0; i < sizeof lines / sizeof *lines; i++) {
     char text[64];
     snprintf(text, sizeof text, "2x2\r\n%s\n", lines[i]);
