@@ -95,6 +95,7 @@ struct muon_optimizer {
   muon_settings settings;
   muon_progress progress;
   bool faulted; /* a step broke off, so the state may be half new; a load clears it */
+  bool touched; /* the state is no longer the zeros that it was created as */
 
   muon_bytes descriptions; /* what the layout's parameters point into */
   muon_layout layout;

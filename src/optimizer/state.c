@@ -187,6 +187,7 @@ static muon_status move_all(session *s, const muon_bytes *requests) {
   muon_optimizer *optimizer = s->optimizer;
   MUON_TRY(muon_optimizer_agree(optimizer, s->call, prepare(s, requests), NULL, NULL));
   if (s->call == MUON_CALL_WRITE) s->device_status = start_delayed_updates(optimizer, requests);
+  optimizer->touched |= s->call == MUON_CALL_WRITE;
   MUON_TRY(visit(s, requests, move_part));
   if (s->device_status == MUON_OK) s->device_status = muon_optimizer_synchronize(optimizer);
   const muon_status status = muon_optimizer_agree(optimizer, s->call, s->device_status, NULL, NULL);

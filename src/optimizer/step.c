@@ -93,6 +93,7 @@ static muon_status end(muon_optimizer *optimizer) {
     optimizer->stats.skipped_steps++;
     return MUON_OK;
   }
+  optimizer->touched = true;
   MUON_TRY(fault(optimizer, run_rounds(optimizer)));
   optimizer->stats.steps++;
   optimizer->progress.steps++;
