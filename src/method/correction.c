@@ -30,7 +30,7 @@ static muon_status orthonormalize(const muon_frame *frame, muon_stack to, muon_s
                                                .b = from,
                                                .sum.identity = SKETCH_SHIFT,
                                                .d_fill = MUON_FILL_SYMMETRIC}));
-  MUON_TRY(muon_inverse_cholesky(frame, s, t, 0));
+  MUON_TRY(muon_frame_algebra(frame)->inverse_cholesky(&frame->work, &s, &t));
   return plain(frame, to, from, muon_transposed(t));
 }
 
@@ -46,35 +46,50 @@ static muon_status sketch(const muon_frame *frame, muon_stack g, muon_stack p) {
 
 /* ---- Whether bf16 will do. fp16, with three more bits, always does. ---- */
 
-/* Rounding X adds noise of norm 1.7e-3, which Q multiplies by up to 850 on the directions that the
- * band counts. However the noise is laid out, this many directions dilute it to an error of 0.15. */
-#define LEAST_DIRECTIONS 96
-/* Of the noise from rounding Q, in the spectral norm. */
-#define MOST_NOISE 0.2
+/* Rounding X adds noise of this norm, which Q multiplies by up to 850 on the directions that the
+ * band counts. However the noise is laid out, MANY directions dilute it to an error of 0.15. FEW do
+ * if the rows that hold most of it pass little on. */
+#define X_NOISE 1.7e-3
+#define MANY 96
+#define FEW 40
+#define MOST_X_NOISE 0.15
+#define MOST_Q_NOISE 0.125
 
-/* A lower bound on the number of singular values above 1e-3. Each makes u = 1 - gain / gain(0)
- * exceed u0, and the others add nothing positive to the trace of u (u - u0) / (1 - u0). */
-static double count_directions(const muon_fraction *f, muon_stack q) {
+/* A singular value above 1e-3 makes u = 1 - gain / gain(0) exceed u0, and the others add nothing
+ * positive to the trace of u (u - u0) / (1 - u0), so that is a lower bound on their number. */
+static bool x_may_be_rounded(const muon_fraction *f, muon_stack g, muon_stack q) {
   double trace = 0;
   double squares = 0;
-  for (int64_t i = 0; i < q.rows; i++) {
-    const float *row = (const float *)q.data + i * q.ld;
-    float below = 0;
-#pragma omp simd reduction(+ : below)
-    for (int64_t j = 0; j < i; j++) below += row[j] * row[j];
-    trace += row[i];
-    squares += 2.0 * below + (double)row[i] * row[i];
-  }
+  double worst = 0;
+  double total = 0;
   const double top = muon_fraction_gain(f, 0);
   const double u0 = 1 - muon_fraction_gain(f, 1e-3) / top;
+  for (int64_t i = 0; i < q.rows; i++) {
+    const float *row = (const float *)q.data + i * q.ld;
+    float sums[32] = {0};
+    for (int64_t j = 0; j < q.cols; j += 32) {
+      for (int64_t k = 0; k < muon_min(32, q.cols - j); k++) sums[k] += row[j + k] * row[j + k];
+    }
+    double sum = 0;
+    for (int k = 0; k < 32; k++) sum += sums[k];
+    trace += row[i];
+    squares += sum;
+    /* On those directions, gain^2 is at most gain (gain(0) - gain) (1 - u0) / u0. */
+    const double counted = fmin(sum, (top * row[i] - sum) * (1 - u0) / u0);
+    const double noise = counted * ((const float *)g.data)[i * (g.ld + 1)];
+    worst = fmax(worst, noise);
+    total += noise;
+  }
   const double u = (double)q.rows - trace / top;
   const double uu = (double)q.rows - 2 * trace / top + squares / (top * top);
-  return (uu - u0 * u) / (1 - u0);
+  const double directions = (uu - u0 * u) / (1 - u0);
+  return directions >= MANY ||
+         (directions >= FEW && X_NOISE * sqrt(fmin(worst, total / directions)) <= MOST_X_NOISE);
 }
 
-/* Estimates the Schatten 4-norm, which bounds the spectral norm, of F = E (I - P P^T) X. For
- * random signs Z, the elements of Z^T F F^T Z off its diagonal have its fourth power as their mean
- * square. `pz` is [P | Z], and `e_pz` is E times that. */
+/* Estimates the typical singular value of F = E (I - P P^T) X: the root of the sum of their fourth
+ * powers over the sum of their squares. For random signs Z, those sums are the mean square of
+ * Z^T F F^T Z off its diagonal and the mean on it. `pz` is [P | Z], and `e_pz` is E times that. */
 static muon_status noise_from_q(const muon_frame *frame, muon_stack g, muon_stack pz,
                                 muon_stack e_pz, double *noise) {
   const muon_stack p = columns(pz, 0, MUON_RANK);
@@ -90,11 +105,13 @@ static muon_status noise_from_q(const muon_frame *frame, muon_stack g, muon_stac
   MUON_TRY(plain(frame, ga, g, a));
   MUON_TRY(plain(frame, k, muon_transposed(a), ga));
   double squares = 0;
+  double trace = 0;
   for (int64_t i = 0; i < MUON_PROBES; i++) {
     const float *row = (const float *)k.data + i * k.ld;
     for (int64_t j = 0; j < i; j++) squares += (double)row[j] * row[j];
+    trace += row[i];
   }
-  *noise = sqrt(sqrt(squares / (MUON_PROBES * (MUON_PROBES - 1) / 2.0)));
+  *noise = trace > 0 ? sqrt(2 * squares / (MUON_PROBES - 1) / trace) : 0;
   return MUON_OK;
 }
 
@@ -112,7 +129,7 @@ muon_status muon_corrected_deliver(const muon_frame *frame, muon_stack g, muon_s
   const muon_stack p = columns(pz, 0, MUON_RANK);
 
   if (probes) {
-    *rejected = !(count_directions(muon_fraction_find(frame->recipe->tolerance), q) >= LEAST_DIRECTIONS);
+    *rejected = !x_may_be_rounded(muon_fraction_find(frame->recipe->tolerance), g, q);
     if (*rejected) return MUON_OK;
     MUON_TRY(muon_frame_algebra(frame)->combine(&frame->work, &pz, &(muon_sum){0}, 1));
   }
@@ -123,7 +140,7 @@ muon_status muon_corrected_deliver(const muon_frame *frame, muon_stack g, muon_s
   if (probes) {
     double noise = 0;
     MUON_TRY(noise_from_q(frame, g, pz, e_pz, &noise));
-    *rejected = !(noise <= MOST_NOISE);
+    *rejected = !(noise <= MOST_Q_NOISE);
     if (*rejected) return MUON_OK;
   }
   MUON_TRY(muon_combine(frame, columns(left, 0, MUON_RANK),

@@ -15,7 +15,7 @@ Vector = NDArray[np.float64]
 LOW = 1.25e-3  # MUON_FRACTION_LOW
 HIGH = 1.005  # rounding X to bf16 can raise its norm by 0.4%
 GRID = np.geomspace(LOW, HIGH, 4000)
-FORMS = [(2, 3), (3, 2), (4, 2), (5, 2)]  # poles, terms of the polynomial
+FORMS = [(2, 3), (3, 2)]  # poles, terms of the polynomial
 
 
 def basis(roots: Vector, terms: int) -> Vector:

@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 #define MUON_FRACTION_LOW 1.25e-3
-#define MUON_MAX_POLES 5
+#define MUON_MAX_POLES 3
 
 typedef struct muon_pole {
   float weight;
@@ -21,9 +21,8 @@ typedef struct muon_fraction {
   muon_pole poles[MUON_MAX_POLES];
 } muon_fraction;
 
-/* The cheapest one within the tolerance, or NULL. */
+/* The cheapest one within the tolerance, or else the closest. */
 const muon_fraction *muon_fraction_find(float tolerance);
-const muon_fraction *muon_fraction_tightest(void);
 /* f(s) / s */
 double muon_fraction_gain(const muon_fraction *f, double s);
 

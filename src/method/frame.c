@@ -4,7 +4,7 @@ muon_dtype muon_recipe_type(const muon_recipe *recipe) {
   const int64_t n = muon_min(recipe->rows, recipe->cols);
   if (recipe->method == MUON_METHOD_STREAMING_POWER) return MUON_F32;
   /* 16-bit products would spoil a tighter band than the default. */
-  if (recipe->method == MUON_METHOD_GRAM_RATIONAL && recipe->tolerance < 0.04F) return MUON_F32;
+  if (muon_recipe_polishes(recipe)) return MUON_F32;
   /* Rounding errors average out over n directions, so small matrices leave the band first. */
   if (recipe->device != MUON_DEVICE_CPU) return n > 64 ? MUON_F16 : MUON_F32;
   /* Below this size, bf16 saves no more than its correction costs. */
@@ -75,6 +75,7 @@ muon_footprint muon_frame_place(muon_device *device, const muon_recipe *recipe, 
     frame->values = take_stack(frame, &passing, MUON_F32, 1, n);
   }
   frame->y = take_x(frame, &passing, type, 0);
+  if (muon_recipe_polishes(recipe)) frame->z = take_x(frame, &passing, type, 0);
   frame->work.spare_bytes = algebra->spare_bytes(
       device, count, n, muon_max(recipe->rows, recipe->cols), type == MUON_F32);
   frame->work.spare = take(&passing, frame->work.spare_bytes);
@@ -123,11 +124,14 @@ muon_status muon_combine(const muon_frame *frame, muon_stack d, muon_sum sum) {
 }
 
 muon_status muon_gram(const muon_frame *frame, muon_stack g, muon_stack x) {
+  const float bound = muon_frame_bound(frame, MUON_X_NORM);
   return muon_multiply(frame, (muon_product){.d = g,
                                              .alpha = 1 / (MUON_X_NORM * MUON_X_NORM),
                                              .a = x,
                                              .b = muon_transposed(x),
                                              .d_fill = MUON_FILL_SYMMETRIC,
+                                             .a_bound = bound,
+                                             .b_bound = bound,
                                              .long_sum = g.type == MUON_F32});
 }
 
@@ -137,7 +141,7 @@ muon_status muon_deliver(const muon_frame *frame, muon_stack q, float q_bound, m
                                              .alpha = 1 / MUON_X_NORM,
                                              .a = q,
                                              .b = x,
-                                             .a_bound = q_bound,
-                                             .b_bound = q_bound ? MUON_X_NORM : 0,
+                                             .a_bound = muon_frame_bound(frame, q_bound),
+                                             .b_bound = muon_frame_bound(frame, MUON_X_NORM),
                                              .deliver = true});
 }

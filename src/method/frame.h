@@ -24,6 +24,7 @@ typedef struct muon_frame {
   muon_stack y;                     /* like x */
   muon_stack squares[MUON_SQUARES]; /* n x n; as many as the method needs, in its type */
   muon_stack thins[MUON_THINS];     /* gram_rational: n x (MUON_RANK + MUON_PROBES), fp32 */
+  muon_stack z;                     /* like x; gram_rational's, if it polishes */
   muon_stack saved;                 /* streaming_power: the basis before this step */
   muon_stack values;                /* streaming_power: 1 x n */
   /* How the host reads flags, when it attends to one matrix; NULL if it can read them in place. */
@@ -50,6 +51,12 @@ muon_dtype muon_recipe_type(const muon_recipe *recipe);
 
 static inline const muon_algebra *muon_frame_algebra(const muon_frame *frame) {
   return frame->work.device->table->algebra;
+}
+
+/* A bound for an fp32 operand. Only streaming_power uses fp32 throughout for reasons other than
+ * the last bits, and gains from split products. */
+static inline float muon_frame_bound(const muon_frame *frame, float bound) {
+  return frame->recipe->method == MUON_METHOD_STREAMING_POWER && frame->n > 64 ? bound : 0;
 }
 
 static inline muon_stack muon_transposed(muon_stack stack) {
@@ -91,9 +98,12 @@ muon_status muon_deliver(const muon_frame *frame, muon_stack q, float q_bound, m
 
 /* ---- inverse.c ---- */
 
-/* The lower triangular t with t a t^T = I. It destroys the symmetric `a`, whose eigenvalues lie in
- * [least^2, 2]; `least` is 0 if that is not known. */
-muon_status muon_inverse_cholesky(const muon_frame *frame, muon_stack a, muon_stack t, float least);
+/* Makes `t` fit for any number of the calls below, which leave the zeros above its leaves alone. */
+muon_status muon_clear_triangle(const muon_frame *frame, muon_stack t);
+/* The lower triangular t with t (s + shift I) t^T = I. The symmetric `s` has eigenvalues of at most
+ * about 1. `a` is scratch, and may be `s` itself. */
+muon_status muon_inverse_cholesky(const muon_frame *frame, muon_stack s, float shift, muon_stack a,
+                                  muon_stack t);
 
 /* ---- The methods ----
  *
@@ -101,9 +111,14 @@ muon_status muon_inverse_cholesky(const muon_frame *frame, muon_stack a, muon_st
  * left, and may wait for the device. */
 
 muon_status muon_ns_run(const muon_frame *frame);
+/* Runs only the recipe's last step, on `x`. */
+muon_status muon_ns_polish(const muon_frame *frame, muon_stack x, muon_stack staging);
 /* Refuses coefficients that diverge. */
 muon_status muon_ns_place_restarts(muon_recipe *recipe);
 
+/* Whether gram_rational ends with a Newton-Schulz step. More poles would be cheaper, but they would
+ * only approximate the inverse root of a rounded G more closely, while this step corrects G too. */
+bool muon_recipe_polishes(const muon_recipe *recipe);
 /* Sets `rejected`, and delivers nothing, if the CPU finds that 16 bits are too few for this X. */
 muon_status muon_rational_run(const muon_frame *frame, bool *rejected);
 /* update = q X with q in 16 bits; see correction.c. It overwrites the last two squares. */

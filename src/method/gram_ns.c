@@ -43,7 +43,13 @@ static muon_status run_segment(const muon_frame *frame, muon_stack x, int32_t fi
     /* R = (Z + a) R (Z + a). After a restart R is large and Z + a nearly singular, and mirroring
      * the inner product in 16 bits gave spectral norms of 1.5 on flat spectra of low rank. */
     const bool whole = x.type != MUON_F32 && first > 0 && step == first;
-    MUON_TRY(muon_multiply(frame, (muon_product){.d = other, .alpha = 1, .a = r, .b = z, .sum.terms = {{k[0], r}}, .d_fill = whole ? MUON_FILL_FULL : MUON_FILL_SYMMETRIC}));
+    MUON_TRY(muon_multiply(frame,
+                           (muon_product){.d = other,
+                                          .alpha = 1,
+                                          .a = r,
+                                          .b = z,
+                                          .sum.terms = {{k[0], r}},
+                                          .d_fill = whole ? MUON_FILL_FULL : MUON_FILL_SYMMETRIC}));
     MUON_TRY(symmetric(frame, r, 1, z, other, k[0], other, 0));
   }
   *result = q;
@@ -66,6 +72,12 @@ muon_status muon_ns_run(const muon_frame *frame) {
     y = old;
     first = end;
   }
+}
+
+muon_status muon_ns_polish(const muon_frame *frame, muon_stack x, muon_stack staging) {
+  muon_stack q;
+  MUON_TRY(run_segment(frame, x, frame->recipe->steps - 1, frame->recipe->steps, &q));
+  return muon_deliver(frame, q, 0, x, staging);
 }
 
 /* ---- Where to restart ----

@@ -12,15 +12,13 @@ static const muon_fraction fractions[] = {
 #include "method/fractions.inc"
 };
 
-const muon_fraction *muon_fraction_tightest(void) {
-  return &fractions[sizeof fractions / sizeof *fractions - 1];
+const muon_fraction *muon_fraction_find(float tolerance) {
+  return fractions[0].tolerance <= tolerance ? &fractions[0] : &fractions[1];
 }
 
-const muon_fraction *muon_fraction_find(float tolerance) {
-  for (const muon_fraction *f = fractions; f <= muon_fraction_tightest(); f++) {
-    if (f->tolerance <= tolerance) return f;
-  }
-  return NULL;
+bool muon_recipe_polishes(const muon_recipe *recipe) {
+  return recipe->method == MUON_METHOD_GRAM_RATIONAL &&
+         recipe->tolerance < muon_fraction_find(0)->tolerance;
 }
 
 double muon_fraction_gain(const muon_fraction *f, double s) {
@@ -51,12 +49,11 @@ static muon_status evaluate(const muon_frame *frame, const muon_fraction *f, muo
                                                  .d_fill = MUON_FILL_LOWER}));
     sum = (muon_sum){.terms = {{1, q}}};
   }
+  MUON_TRY(muon_clear_triangle(frame, t));
   /* The largest term comes last, so that it is rounded once. */
   for (int32_t i = f->pole_count - 1; i >= 0; i--) {
     const muon_pole pole = f->poles[i];
-    MUON_TRY(
-        muon_combine(frame, a, (muon_sum){.terms = {{1, g}}, .identity = pole.root * pole.root}));
-    MUON_TRY(muon_inverse_cholesky(frame, a, t, pole.root));
+    MUON_TRY(muon_inverse_cholesky(frame, g, pole.root * pole.root, a, t));
     MUON_TRY(
         muon_multiply(frame, (muon_product){.d = q,
                                             .alpha = pole.weight,
@@ -78,6 +75,11 @@ muon_status muon_rational_run(const muon_frame *frame, bool *rejected) {
   const muon_stack q = frame->squares[1];
   MUON_TRY(muon_gram(frame, g, frame->x));
   MUON_TRY(evaluate(frame, muon_fraction_find(frame->recipe->tolerance), g, q));
+  if (muon_recipe_polishes(frame->recipe)) {
+    MUON_TRY(
+        muon_multiply(frame, (muon_product){.d = frame->y, .alpha = 1, .a = q, .b = frame->x}));
+    return muon_ns_polish(frame, frame->y, frame->z);
+  }
   if (frame->x.type == MUON_F32) return muon_deliver(frame, q, 0, frame->x, frame->y);
   return muon_corrected_deliver(frame, g, q, rejected);
 }

@@ -41,6 +41,8 @@ static const float polar_express[][3] = {
 /* Three poles, or on a GPU, where an inverse costs three times its FLOPs, two. */
 #define CPU_TOLERANCE 0.05F
 #define GPU_TOLERANCE 0.12F
+/* A classical step takes a distance d from 1 to 2.5 d^3. */
+#define TIGHTEST 0.001F
 
 static muon_status check_options(const muon_method_options *o) {
   MUON_REQUIRE(muon_method_name(o->method), "the method is %d, which does not exist",
@@ -56,9 +58,8 @@ static muon_status check_options(const muon_method_options *o) {
     MUON_REQUIRE(isfinite(o->coefficients[i]), "a coefficient of Newton-Schulz step %d is %g",
                  i / 3 + 1, o->coefficients[i]);
   }
-  const float tightest = muon_fraction_tightest()->tolerance;
-  MUON_REQUIRE(o->tolerance == 0 || (o->tolerance >= tightest && o->tolerance < 1),
-               "the tolerance is %g; it must be in [%g, 1)", o->tolerance, tightest);
+  MUON_REQUIRE(o->tolerance == 0 || (o->tolerance >= TIGHTEST && o->tolerance < 1),
+               "the tolerance is %g; it must be in [%g, 1)", o->tolerance, TIGHTEST);
   const float argument = o->spectral_argument;
   switch (o->spectral) {
   case MUON_SPECTRAL_SIGN:
@@ -105,6 +106,7 @@ static muon_status set_steps(const muon_method_options *o, muon_recipe *recipe) 
   const int32_t given = o->coefficient_count;
   const int32_t count = given ? given : (int32_t)(sizeof polar_express / sizeof *polar_express);
   recipe->steps = o->steps ? o->steps : given ? given : DEFAULT_STEPS;
+  if (muon_recipe_polishes(recipe)) recipe->steps = count;
   for (int32_t i = 0; i < recipe->steps; i++) {
     const int64_t at = muon_min(i, count - 1);
     memcpy(recipe->coefficients[i], given ? o->coefficients + 3 * at : polar_express[at],
@@ -131,8 +133,9 @@ muon_status muon_recipe_resolve(const muon_method_options *options, muon_device_
   if (recipe->method == MUON_METHOD_STREAMING_POWER) return MUON_OK;
   if (recipe->method == MUON_METHOD_GRAM_RATIONAL) {
     const float usual = device == MUON_DEVICE_CPU ? CPU_TOLERANCE : GPU_TOLERANCE;
-    recipe->tolerance =
-        muon_fraction_find(options->tolerance ? options->tolerance : usual)->tolerance;
+    const float asked = options->tolerance ? options->tolerance : usual;
+    const float reached = muon_fraction_find(asked)->tolerance;
+    recipe->tolerance = reached <= asked ? reached : TIGHTEST;
   }
   /* gram_rational keeps Polar Express's steps for its fallback. */
   return set_steps(options, recipe);
@@ -147,11 +150,16 @@ muon_flops muon_recipe_flops(const muon_recipe *recipe) {
   if (recipe->method == MUON_METHOD_GRAM_RATIONAL) {
     const muon_fraction *f = muon_fraction_find(recipe->tolerance);
     const double products = pass + (f->polynomial[2] != 0 ? square : 0);
-    return (muon_flops){products + f->pole_count * square, half ? products : 0};
+    const double polish = muon_recipe_polishes(recipe) ? pass + square : 0;
+    return (muon_flops){products + f->pole_count * square + polish, half ? products : 0};
   }
-  int32_t segments = 1;
-  for (int32_t i = 0; i < recipe->steps; i++) segments += recipe->restart_after[i];
-  const double total = segments * pass + (4 * recipe->steps - 3 * segments) * square;
+  double total = 0;
+  for (int32_t i = 0; i < recipe->steps; i++) {
+    const bool first = i == 0 || recipe->restart_after[i - 1];
+    const bool last = i + 1 == recipe->steps || recipe->restart_after[i];
+    total += first ? pass + square : 4 * square;
+    if (half && first && i > 0 && !last) total += square; /* the product that is not mirrored */
+  }
   return (muon_flops){total, half ? total : 0};
 }
 

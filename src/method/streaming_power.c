@@ -5,6 +5,7 @@
  *
  * S^2 is the diagonal of V^T G V, so X enters only two products. V is not exactly orthogonal, and
  * nothing here assumes that it is. */
+#include "device/element.h"
 #include "method/frame.h"
 
 /* From V = I, one iteration leaves spectral norms past 2. */
@@ -14,6 +15,10 @@
 #define SHIFT 1e-7F
 /* So that an X that has faded away gives a basis of zeros, to be seeded anew, and not a failure. */
 #define LEAST_PIVOT 1e-30F
+
+/* Columns of V are about as long as 1. A basis that breaks the bound
+ * overflows, which flags it. */
+#define BASIS_BOUND 4.0F
 
 #define REGIONS 32
 
@@ -47,10 +52,13 @@ static muon_status exchange(const muon_frame *frame, muon_stack stack, int64_t o
   return MUON_OK;
 }
 
-/* A = G V. Columns of V are about as long as 1, or shorter. */
+/* A = G V */
 static muon_status apply_gram(const muon_frame *frame) {
+  const float bound = muon_frame_bound(frame, BASIS_BOUND);
   const muon_stack *m = frame->squares;
-  return muon_multiply(frame, (muon_product){.d = m[A], .alpha = 1, .a = m[G], .b = m[V]});
+  return muon_multiply(
+      frame, (muon_product){
+                 .d = m[A], .alpha = 1, .a = m[G], .b = m[V], .a_bound = bound, .b_bound = bound});
 }
 
 /* to = from chol(left^T from + shift)^-1 */
@@ -64,7 +72,7 @@ static muon_status divide(const muon_frame *frame, muon_stack to, muon_stack lef
                                                .sum.identity = LEAST_PIVOT,
                                                .d_fill = MUON_FILL_SYMMETRIC}));
   MUON_TRY(muon_frame_algebra(frame)->shift(&frame->work, &m[S], SHIFT));
-  MUON_TRY(muon_inverse_cholesky(frame, m[S], m[T], 0));
+  MUON_TRY(muon_inverse_cholesky(frame, m[S], 0, m[S], m[T]));
   return muon_multiply(
       frame,
       (muon_product){
@@ -92,14 +100,17 @@ static muon_status iterate_by_householder(const muon_frame *frame) {
 static muon_status conclude(const muon_frame *frame) {
   const muon_stack *m = frame->squares;
   const muon_gain gain = {frame->recipe->spectral, frame->recipe->spectral_argument};
+  const float largest = BASIS_BOUND * fmaxf(1, muon_spectral_gain(0, gain.spectral, gain.argument));
   MUON_TRY(apply_gram(frame));
   MUON_TRY(muon_frame_algebra(frame)->weigh(&frame->work, &m[V], &m[A], &frame->values, gain));
   MUON_TRY(muon_multiply(frame, (muon_product){.d = m[S],
                                                .alpha = 1,
                                                .a = m[A],
                                                .b = muon_transposed(m[V]),
+                                               .a_bound = muon_frame_bound(frame, largest),
+                                               .b_bound = muon_frame_bound(frame, BASIS_BOUND),
                                                .d_fill = MUON_FILL_SYMMETRIC}));
-  MUON_TRY(muon_deliver(frame, m[S], 0, frame->x, frame->y));
+  MUON_TRY(muon_deliver(frame, m[S], largest, frame->x, frame->y));
   MUON_TRY(exchange(frame, m[V], 0, true));
   return exchange(frame, frame->values, frame->n * frame->n, true);
 }
@@ -108,10 +119,15 @@ static muon_status restore_basis(const muon_frame *frame) {
   return muon_combine(frame, frame->squares[V], (muon_sum){.terms = {{1, frame->saved}}});
 }
 
+static muon_status begin(const muon_frame *frame) {
+  MUON_TRY(restore_basis(frame));
+  MUON_TRY(muon_clear_triangle(frame, frame->squares[T]));
+  return muon_gram(frame, frame->squares[G], frame->x);
+}
+
 muon_status muon_streaming_run(const muon_frame *frame) {
   MUON_TRY(exchange(frame, frame->saved, 0, false));
-  MUON_TRY(restore_basis(frame));
-  MUON_TRY(muon_gram(frame, frame->squares[G], frame->x));
+  MUON_TRY(begin(frame));
   const int iterations = frame->work.jobs[0].state ? 1 : FIRST_ITERATIONS;
   for (int i = 0; i < iterations; i++) MUON_TRY(iterate(frame));
   return conclude(frame);
@@ -123,8 +139,7 @@ muon_status muon_streaming_repair(const muon_frame *frame, int32_t flags, bool *
   if (flags & (MUON_FLAG_ZERO | MUON_FLAG_BAD_INPUT)) return exchange(frame, frame->saved, 0, true);
   if (!failed && !frame->work.jobs[0].state) return MUON_OK;
 
-  MUON_TRY(restore_basis(frame));
-  MUON_TRY(muon_gram(frame, frame->squares[G], frame->x));
+  MUON_TRY(begin(frame));
   const int iterations = flags & MUON_FLAG_NO_BASIS ? FIRST_ITERATIONS : 1;
   for (int i = 0; i < iterations; i++) {
     if (i > 0 || !failed) {

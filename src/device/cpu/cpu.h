@@ -21,13 +21,13 @@
 #define MUON_RUN 512
 
 /* Products are cut into tiles of at most this side. */
-#define MUON_TILE 384
+#define MUON_TILE INT64_C(384)
 
 typedef struct muon_cpu {
   muon_device base;
   muon_allocator allocator;
   struct muon_cpu *workers; /* one per thread; NULL in a worker */
-  float *tiles;             /* a worker's own: one for a result, and three more for emulation */
+  float *tiles;             /* a worker's own: for a result, two operands and a sum */
 } muon_cpu;
 
 muon_status muon_cpu_open(muon_device_kind kind, const muon_resources *resources,
@@ -101,7 +101,10 @@ bool muon_sum_empty(const muon_sum *sum);
 /* Writes that rectangle of one matrix's sum to `to`, which is its corner. */
 void muon_sum_write(const muon_sum *sum, int64_t matrix, muon_rectangle area, float *to,
                     int64_t ld);
-/* Copies the part of the rectangle that lies below the diagonal to its mirror image. */
+void muon_transpose(const float *from, int64_t from_ld, int64_t rows, int64_t cols, float *to,
+                    int64_t to_ld);
+/* Copies the part of the rectangle that lies below the diagonal to its mirror image. It is a
+ * tile of a square matrix that is cut at multiples of 8. */
 void muon_mirror(const muon_view *view, muon_rectangle area);
 
 /* ---- checking.c ---- */

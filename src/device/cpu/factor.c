@@ -2,8 +2,6 @@
  * clash with a host framework's BLAS, and at this size of leaf it is several times slower. */
 #include "device/cpu/cpu.h"
 
-#include <float.h>
-
 typedef struct factor_args {
   const muon_work *work;
   const muon_stack *a;
@@ -19,38 +17,56 @@ static muon_status each_matrix(muon_status (*body)(muon_cpu *, int64_t, void *),
 }
 
 #define BLOCK 16
-#define WINDOW (MUON_CPU_LEAF + BLOCK)
+#define WINDOW (MUON_CPU_LEAF / BLOCK + 1)
+
+typedef float block __attribute__((vector_size(BLOCK * sizeof(float))));
 
 /* Elimination on [a | I] leaves [u | t], where a = u^T u. Of row i, only u's columns from i on and
- * t's up to i matter, and they lie side by side: a window of fixed width, held in registers. */
+ * t's up to i matter, and they lie side by side: a window of fixed width, held in registers. Rows
+ * go in pairs, which share their loads and hide each other's latency. */
 MUON_VECTORIZED static bool eliminate(const float *a, int64_t lda, int64_t n, float *t,
                                       int64_t ldt) {
-  _Alignas(64) float rows[MUON_CPU_LEAF][2 * MUON_CPU_LEAF];
-  memset(rows, 0, (size_t)n * sizeof rows[0]);
-  for (int64_t i = 0; i < n; i++) {
-    memcpy(rows[i], a + i * lda, (size_t)n * sizeof(float));
-    rows[i][MUON_CPU_LEAF + i] = 1;
+  union {
+    block blocks[2 * MUON_CPU_LEAF / BLOCK];
+    float at[2 * MUON_CPU_LEAF];
+  } rows[MUON_CPU_LEAF];
+  for (int64_t i = 0; i < muon_round_up(n, 2); i++) {
+    for (int b = 0; b < 2 * MUON_CPU_LEAF / BLOCK; b++) rows[i].blocks[b] = (block){0};
+    if (i < n) memcpy(rows[i].at, a + i * lda, (size_t)n * sizeof(float));
+    rows[i].at[i < n ? MUON_CPU_LEAF + i : i] = 1;
   }
   bool definite = true;
-  for (int64_t i = 0; i < n; i++) {
-    const int64_t start = i / BLOCK * BLOCK;
-    float window[WINDOW];
-#pragma omp simd
-    for (int c = 0; c < WINDOW; c++) window[c] = rows[i][start + c];
-    for (int64_t j = 0; j < i; j++) {
-      const float factor = rows[j][i];
-#pragma omp simd
-      for (int c = 0; c < WINDOW; c++) window[c] -= factor * rows[j][start + c];
+  for (int64_t i = 0; i < n; i += 2) {
+    const int64_t start = i / BLOCK;
+    block first[WINDOW];
+    block second[WINDOW];
+    for (int b = 0; b < WINDOW; b++) {
+      first[b] = rows[i].blocks[start + b];
+      second[b] = rows[i + 1].blocks[start + b];
     }
-    const float pivot = window[i - start];
-    const bool good = pivot > 0 && pivot <= FLT_MAX;
-    const float scale = good ? 1 / sqrtf(pivot) : 0;
-    definite &= good;
-#pragma omp simd
-    for (int c = 0; c < WINDOW; c++) rows[i][start + c] = scale * window[c];
+    /* The 2 x 2 pivot is also summed apart, since reading it out of the window would stall. */
+    float p00 = rows[i].at[i], p01 = rows[i].at[i + 1], p11 = rows[i + 1].at[i + 1];
+    for (int64_t j = 0; j < i; j++) {
+      const float u0 = rows[j].at[i], u1 = rows[j].at[i + 1];
+      p00 -= u0 * u0, p01 -= u0 * u1, p11 -= u1 * u1;
+#pragma GCC unroll 8
+      for (int b = 0; b < WINDOW; b++) {
+        first[b] -= u0 * rows[j].blocks[start + b];
+        second[b] -= u1 * rows[j].blocks[start + b];
+      }
+    }
+    const float scale0 = p00 > 0 ? 1 / sqrtf(p00) : 0;
+    const float u = p01 * scale0;
+    const float scale1 = p11 - u * u > 0 ? 1 / sqrtf(p11 - u * u) : 0;
+    definite &= scale0 > 0 && scale1 > 0;
+#pragma GCC unroll 8
+    for (int b = 0; b < WINDOW; b++) {
+      rows[i].blocks[start + b] = scale0 * first[b];
+      rows[i + 1].blocks[start + b] = scale1 * (second[b] - u * (scale0 * first[b]));
+    }
   }
   for (int64_t i = 0; i < n; i++) {
-    memcpy(t + i * ldt, rows[i] + MUON_CPU_LEAF, (size_t)n * sizeof(float));
+    memcpy(t + i * ldt, rows[i].at + MUON_CPU_LEAF, (size_t)n * sizeof(float));
   }
   return definite;
 }
@@ -176,17 +192,17 @@ static muon_status householder_one(muon_cpu *worker, int64_t matrix, void *conte
   float *sums = worker->tiles;
   float *taus = sums + n;
   for (int64_t i = 0; i < n; i++) {
-    float *block = muon_stack_floats(args->a, matrix) + i * (ld + 1);
-    taus[i] = make_reflector(block, ld, n - i);
-    if (taus[i] != 0) reflect(block, ld, n - i, taus[i], sums);
+    float *corner = muon_stack_floats(args->a, matrix) + i * (ld + 1);
+    taus[i] = make_reflector(corner, ld, n - i);
+    if (taus[i] != 0) reflect(corner, ld, n - i, taus[i], sums);
   }
   /* Q grows from the last corner, over the reflectors that it has used. */
   for (int64_t i = n - 1; i >= 0; i--) {
-    float *block = muon_stack_floats(args->a, matrix) + i * (ld + 1);
-    memset(block, 0, (size_t)(n - i) * sizeof(float));
-    if (taus[i] != 0) reflect(block, ld, n - i, taus[i], sums);
-    for (int64_t row = 1; row < n - i; row++) block[row * ld] *= -taus[i];
-    block[0] = 1 - taus[i];
+    float *corner = muon_stack_floats(args->a, matrix) + i * (ld + 1);
+    memset(corner, 0, (size_t)(n - i) * sizeof(float));
+    if (taus[i] != 0) reflect(corner, ld, n - i, taus[i], sums);
+    for (int64_t row = 1; row < n - i; row++) corner[row * ld] *= -taus[i];
+    corner[0] = 1 - taus[i];
   }
   return MUON_OK;
 }

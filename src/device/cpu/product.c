@@ -43,48 +43,139 @@ typedef struct tiling {
   int64_t across;
 } tiling;
 
-/* Equal tiles. oneDNN's kernels are 48 columns wide, with narrower ones in steps of 16. */
-static int64_t tile_side(int64_t extent) {
-  const int64_t even = muon_ceil_div(extent, muon_ceil_div(extent, MUON_TILE));
-  return muon_round_up(even, 48);
+/* The length of the fewest equal parts, rounded up to a multiple of `step`, which divides `most`.
+ */
+static int64_t even_part(int64_t extent, int64_t most, int64_t step) {
+  return muon_round_up(muon_ceil_div(extent, muon_ceil_div(extent, most)), step);
 }
 
-/* Multiplies over the terms that no triangular operand makes zero. `c` is the area's corner. */
-static muon_status multiply_area(const muon_product *p, int64_t matrix, muon_rectangle area,
-                                 float beta, float *c, int64_t ldc) {
-  int64_t from = 0;
-  int64_t to = p->a.cols;
-  if (p->a_fill == MUON_FILL_UPPER) from = area.row;
-  if (p->a_fill == MUON_FILL_LOWER) to = area.row + area.rows;
-  if (p->b_fill == MUON_FILL_LOWER) from = muon_max(from, area.col);
-  if (p->b_fill == MUON_FILL_UPPER) to = muon_min(to, area.col + area.cols);
-  /* One term of zeros, so that the output is still written. */
-  if (from >= to) to = from + 1;
+typedef struct span {
+  int64_t from;
+  int64_t to;
+} span;
 
-  muon_view a = muon_stack_view(&p->a, matrix);
-  muon_view b = muon_stack_view(&p->b, matrix);
-  a.data = muon_view_at(&a, area.row, from);
-  b.data = muon_view_at(&b, from, area.col);
-  return muon_gemm(area.rows, area.cols, to - from, p->alpha, &a, &b, beta, c, ldc);
+/* The terms that a triangular operand leaves for an area, if `corner` is its first element and
+ * `beyond` is past its last. With the two exchanged, the terms that all its elements need. */
+static span terms_for(const muon_product *p, int64_t corner_row, int64_t corner_col,
+                      int64_t beyond_row, int64_t beyond_col) {
+  span terms = {0, p->a.cols};
+  if (p->a_fill == MUON_FILL_UPPER) terms.from = corner_row;
+  if (p->a_fill == MUON_FILL_LOWER) terms.to = beyond_row;
+  if (p->b_fill == MUON_FILL_LOWER) terms.from = muon_max(terms.from, corner_col);
+  if (p->b_fill == MUON_FILL_UPPER) terms.to = muon_min(terms.to, beyond_col);
+  return terms;
+}
+
+/* One tile of one product. `c` is its corner. */
+typedef struct tile_job {
+  const muon_product *product;
+  int64_t matrix;
+  muon_rectangle tile;
+  float *c;
+  int64_t ldc;
+  float *buffer; /* for a part of b */
+  muon_view b;   /* from row `b_row` and the tile's first column on */
+  int64_t b_row;
+} tile_job;
+
+static muon_status multiply_area(const tile_job *job, muon_rectangle area, span terms, float beta) {
+  const muon_product *p = job->product;
+  muon_view a = muon_stack_view(&p->a, job->matrix);
+  muon_view b = job->b;
+  a.data = muon_view_at(&a, area.row, terms.from);
+  b.data = muon_view_at(&b, terms.from - job->b_row, area.col - job->tile.col);
+  float *c = job->c + (area.row - job->tile.row) * job->ldc + area.col - job->tile.col;
+  return muon_gemm(area.rows, area.cols, terms.to - terms.from, p->alpha, &a, &b, beta, c,
+                   job->ldc);
 }
 
 /* Strips follow a diagonal more closely than the tile can. They are thin only where oneDNN reads
  * the operands in place; elsewhere it packs them anew for each strip. */
-static muon_status multiply_tile(const muon_product *p, int64_t matrix, muon_rectangle tile,
-                                 float beta, float *c, int64_t ldc) {
-  const bool diagonal = p->d_fill != MUON_FILL_FULL && tile.row == tile.col;
-  const bool packs = p->a.type != MUON_F32 || p->b.transposed;
+static muon_status multiply_strips(const tile_job *job, bool diagonal, span part, float beta) {
+  const muon_product *p = job->product;
+  const muon_rectangle tile = job->tile;
+  const bool packs = p->a.type != MUON_F32;
   const bool by_rows = diagonal || p->a_fill != MUON_FILL_FULL;
-  const bool by_cols = !by_rows && p->b_fill != MUON_FILL_FULL;
-  const int64_t height = !by_rows ? tile.rows : packs ? 96 : 16;
-  const int64_t width = !by_cols ? tile.cols : packs ? 96 : 48;
-  for (int64_t row = 0; row < tile.rows; row += height) {
-    const int64_t rows = muon_min(height, tile.rows - row);
-    const int64_t end = diagonal ? row + rows : tile.cols;
-    for (int64_t col = 0; col < end; col += width) {
-      const muon_rectangle strip = {tile.row + row, tile.col + col, rows,
-                                    muon_min(width, end - col)};
-      MUON_TRY(multiply_area(p, matrix, strip, beta, c + row * ldc + col, ldc));
+  const int64_t height = !by_rows ? tile.rows : packs ? 48 : 16;
+  const int64_t width = by_rows ? tile.cols : 48;
+  for (int64_t row = tile.row; row < tile.row + tile.rows; row += height) {
+    const int64_t last_row = muon_min(row + height, tile.row + tile.rows);
+    const int64_t end = diagonal ? last_row : tile.col + tile.cols;
+    for (int64_t col = tile.col; col < end; col += width) {
+      const int64_t last_col = muon_min(col + width, end);
+      const span needed = terms_for(p, row, col, last_row, last_col);
+      span terms = {muon_max(needed.from, part.from), muon_min(needed.to, part.to)};
+      if (terms.from >= terms.to && beta != 0) continue;
+      /* With nothing to add, a term of zeros still writes the output. */
+      if (terms.from >= terms.to) terms = (span){part.from, part.from + 1};
+      MUON_TRY(multiply_area(job, (muon_rectangle){row, col, last_row - row, last_col - col}, terms,
+                             beta));
+    }
+  }
+  return MUON_OK;
+}
+
+/* An odd number of cache lines, so that a column spreads over the cache's sets. */
+static int64_t buffer_ld(int64_t cols) {
+  return muon_min((muon_ceil_div(cols, 16) | 1) * 16, MUON_TILE);
+}
+
+/* oneDNN reads an fp32 b in place only if it is not transposed. */
+static tile_job with_b_copied(const tile_job *job, span part) {
+  tile_job copy = *job;
+  copy.b = (muon_view){job->buffer, MUON_F32, buffer_ld(job->tile.cols), 1};
+  copy.b_row = part.from;
+  muon_transpose(muon_view_at(&job->b, part.from, 0), job->b.col_stride, job->tile.cols,
+                 part.to - part.from, job->buffer, copy.b.row_stride);
+  return copy;
+}
+
+/* Goes through the terms in parts that stay in the cache. A part that the whole tile needs takes
+ * one call. */
+static muon_status multiply_tile(const tile_job *job, float beta) {
+  const muon_product *p = job->product;
+  const muon_rectangle t = job->tile;
+  const bool diagonal = p->d_fill != MUON_FILL_FULL && t.row == t.col;
+  const span any = terms_for(p, t.row, t.col, t.row + t.rows, t.col + t.cols);
+  const span all = terms_for(p, t.row + t.rows, t.col + t.cols, t.row, t.col);
+  const bool copies = p->b.type == MUON_F32 && p->b.transposed;
+  const int64_t longest = MUON_TILE * 4 / muon_dtype_bytes(p->a.type);
+  if (any.from >= any.to) return multiply_area(job, t, (span){0, 1}, beta);
+  for (int64_t from = any.from; from < any.to; beta = 1) {
+    const bool whole = !diagonal && from >= all.from && from < all.to;
+    const int64_t limit = whole                          ? all.to
+                          : !diagonal && from < all.from ? muon_min(all.from, any.to)
+                                                         : any.to;
+    const span part = {from, muon_min(from + even_part(limit - from, longest, 16), limit)};
+    const tile_job ready = copies ? with_b_copied(job, part) : *job;
+    MUON_TRY(whole ? multiply_area(&ready, t, part, beta)
+                   : multiply_strips(&ready, diagonal, part, beta));
+    from = part.to;
+  }
+  return MUON_OK;
+}
+
+/* A Gram matrix of few rows has nothing to average its rounding over, and a long fp32 sum of
+ * nearly equal terms drifts by more than the smallest eigenvalues that matter. */
+#define SHORT_SIDE 32
+#define SHORT_SUM 32
+
+static muon_status multiply_carefully(const tile_job *job, float beta) {
+  const muon_rectangle t = job->tile;
+  _Alignas(64) float part[SHORT_SIDE * SHORT_SIDE];
+  double sums[SHORT_SIDE * SHORT_SIDE] = {0};
+  tile_job inner = *job;
+  inner.c = part;
+  inner.ldc = t.cols;
+  for (int64_t from = 0; from < job->product->a.cols; from += SHORT_SUM) {
+    MUON_TRY(multiply_area(&inner, t,
+                           (span){from, muon_min(from + SHORT_SUM, job->product->a.cols)}, 0));
+    for (int64_t i = 0; i < t.rows * t.cols; i++) sums[i] += part[i];
+  }
+  for (int64_t row = 0; row < t.rows; row++) {
+    float *c = job->c + row * job->ldc;
+    for (int64_t col = 0; col < t.cols; col++) {
+      c[col] = (float)(sums[row * t.cols + col] + (beta != 0 ? c[col] : 0));
     }
   }
   return MUON_OK;
@@ -103,8 +194,8 @@ static void store_tile(const tiling *t, int64_t matrix, muon_rectangle tile, con
                        const muon_view *to) {
   bool bad = false;
   for (int64_t row = 0; row < tile.rows; row++) {
-    bad |= t->product->deliver && too_large(c + row * MUON_TILE, tile.cols);
-    muon_run_store(to, tile.row + row, tile.col, tile.cols, c + row * MUON_TILE);
+    bad |= t->product->deliver && too_large(c + row * buffer_ld(tile.cols), tile.cols);
+    muon_run_store(to, tile.row + row, tile.col, tile.cols, c + row * buffer_ld(tile.cols));
   }
   if (bad) muon_cpu_flag(t->work, matrix, MUON_FLAG_BAD_UPDATE);
 }
@@ -123,11 +214,25 @@ static muon_status run_tile(muon_cpu *worker, int64_t index, void *context) {
   const muon_view d = p->deliver ? t->work->jobs[matrix].update : muon_stack_view(&p->d, matrix);
   const bool in_place = !p->deliver && d.type == MUON_F32;
   float *c = in_place ? muon_view_at(&d, row, col) : worker->tiles;
-  const int64_t ldc = in_place ? d.row_stride : MUON_TILE;
+  const int64_t ldc = in_place ? d.row_stride : buffer_ld(tile.cols);
   const bool summed = !muon_sum_empty(&p->sum) || t->emulated;
   if (summed) muon_sum_write(&p->sum, matrix, tile, c, ldc);
-  MUON_TRY(t->emulated ? muon_emulate_product(worker, p, matrix, tile, c, ldc)
-                       : multiply_tile(p, matrix, tile, summed ? 1 : 0, c, ldc));
+  tile_job job = {p,
+                  matrix,
+                  tile,
+                  c,
+                  ldc,
+                  worker->tiles + (int64_t)MUON_TILE * MUON_TILE,
+                  muon_stack_view(&p->b, matrix),
+                  0};
+  job.b.data = muon_view_at(&job.b, 0, col);
+  if (t->emulated) {
+    MUON_TRY(muon_emulate_product(worker, p, matrix, tile, c, ldc));
+  } else if (p->long_sum && muon_max(p->d.rows, p->d.cols) <= SHORT_SIDE) {
+    MUON_TRY(multiply_carefully(&job, summed ? 1 : 0));
+  } else {
+    MUON_TRY(multiply_tile(&job, summed ? 1 : 0));
+  }
   if (!in_place) store_tile(t, matrix, tile, c, &d);
   if (p->d_fill == MUON_FILL_SYMMETRIC) muon_mirror(&d, tile);
   return MUON_OK;
@@ -137,11 +242,15 @@ muon_status muon_cpu_product(const muon_work *work, const muon_product *product)
   const bool checking = work->device->kind == MUON_DEVICE_CHECKING;
   if (checking) MUON_TRY(muon_check_product(product));
   const muon_stack *d = &product->d;
+  /* oneDNN's kernels are 48 columns wide. Where it does not pack, small tiles cost nothing, and
+   * they let threads share the products inside an inverse. */
+  const bool small = product->a.type == MUON_F32 && muon_max(d->rows, d->cols) <= 2 * MUON_TILE;
+  const int64_t most = small ? MUON_TILE / 2 : MUON_TILE;
   tiling t = {.work = work,
               .product = product,
               .emulated = checking || (product->a.type != MUON_F32 && !muon_cpu_fast_half()),
-              .height = tile_side(d->rows),
-              .width = tile_side(d->cols)};
+              .height = even_part(d->rows, most, 48),
+              .width = even_part(d->cols, most, 48)};
   t.down = muon_ceil_div(d->rows, t.height);
   t.across = muon_ceil_div(d->cols, t.width);
   const muon_loop loop = {.count = work->count * t.down * t.across,

@@ -1,12 +1,51 @@
 /* Runs of a row, between any type and stride and dense fp32. */
 #include "device/cpu/cpu.h"
 
+/* Compilers do not turn the portable fp16 conversions into the processor's own, which are several
+ * times faster. These return how many elements they converted. */
+#ifdef __x86_64__
+#include <immintrin.h>
+#define HAS_F16 __builtin_cpu_supports("avx2") /* which came after F16C */
+
+__attribute__((target("f16c"))) static int64_t widen_f16(const uint16_t *from, int64_t count,
+                                                         float *to) {
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from + i))));
+  }
+  return i;
+}
+
+__attribute__((target("f16c"))) static int64_t narrow_f16(const float *from, int64_t count,
+                                                          uint16_t *to) {
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    _mm_storeu_si128((__m128i *)(to + i),
+                     _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));
+  }
+  return i;
+}
+#else
+#define HAS_F16 true
+
+static int64_t widen_f16(const uint16_t *from, int64_t count, float *to) {
+  for (int64_t i = 0; i < count; i++) to[i] = ((const __fp16 *)from)[i];
+  return count;
+}
+
+static int64_t narrow_f16(const float *from, int64_t count, uint16_t *to) {
+  for (int64_t i = 0; i < count; i++) ((__fp16 *)to)[i] = (__fp16)from[i];
+  return count;
+}
+#endif
+
 MUON_VECTORIZED static void widen(const uint16_t *restrict from, muon_dtype type, int64_t count,
                                   float *restrict to) {
   if (type == MUON_BF16) {
     for (int64_t i = 0; i < count; i++) to[i] = muon_from_bf16(from[i]);
   } else {
-    for (int64_t i = 0; i < count; i++) to[i] = muon_from_f16(from[i]);
+    for (int64_t i = HAS_F16 ? widen_f16(from, count, to) : 0; i < count; i++)
+      to[i] = muon_from_f16(from[i]);
   }
 }
 
@@ -15,7 +54,8 @@ MUON_VECTORIZED static void narrow(const float *restrict from, muon_dtype type, 
   if (type == MUON_BF16) {
     for (int64_t i = 0; i < count; i++) to[i] = muon_to_bf16(from[i]);
   } else {
-    for (int64_t i = 0; i < count; i++) to[i] = muon_to_f16(from[i]);
+    for (int64_t i = HAS_F16 ? narrow_f16(from, count, to) : 0; i < count; i++)
+      to[i] = muon_to_f16(from[i]);
   }
 }
 
@@ -55,11 +95,13 @@ void muon_run_store(const muon_view *view, int64_t row, int64_t col, int64_t cou
 
 MUON_VECTORIZED static void add_squares(double *restrict lanes, const float *restrict values,
                                         int64_t count) {
+  double sums[MUON_LANES];
+  memcpy(sums, lanes, sizeof sums);
   int64_t at = 0;
   for (; at + MUON_LANES <= count; at += MUON_LANES) {
-#pragma omp simd
-    for (int i = 0; i < MUON_LANES; i++) lanes[i] += (double)values[at + i] * values[at + i];
+    for (int i = 0; i < MUON_LANES; i++) sums[i] += (double)values[at + i] * values[at + i];
   }
+  memcpy(lanes, sums, sizeof sums);
   for (int i = 0; at + i < count; i++) lanes[i] += (double)values[at + i] * values[at + i];
 }
 

@@ -104,21 +104,47 @@ typedef int eight_indices __attribute__((vector_size(32)));
 #define PICK(a, b, ...) __builtin_shuffle(a, b, (eight_indices){__VA_ARGS__})
 #endif
 
-/* Transposes 8 rows of `count` columns, a multiple of 8. Three perfect shuffles do each block. */
-MUON_VECTORIZED static void transpose_band(const float *from, int64_t count, int64_t ld,
-                                           float *to) {
-  for (int64_t col = 0; col < count; col += 8) {
-    eight rows[8];
-    for (int i = 0; i < 8; i++) rows[i] = *(const eight *)(from + i * ld + col);
-    for (int round = 0; round < 3; round++) {
-      eight next[8];
-      for (int64_t i = 0; i < 4; i++) {
-        next[2 * i] = PICK(rows[i], rows[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
-        next[2 * i + 1] = PICK(rows[i], rows[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
-      }
-      for (int i = 0; i < 8; i++) rows[i] = next[i];
+typedef int32_t eight_masks __attribute__((vector_size(32)));
+
+/* Three perfect shuffles transpose an 8 x 8 block. */
+static inline __attribute__((always_inline)) void load_transposed(const float *from, int64_t ld,
+                                                                  eight rows[8]) {
+  for (int i = 0; i < 8; i++) rows[i] = *(const eight *)(from + i * ld);
+  for (int round = 0; round < 3; round++) {
+    eight next[8];
+    for (int64_t i = 0; i < 4; i++) {
+      next[2 * i] = PICK(rows[i], rows[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
+      next[2 * i + 1] = PICK(rows[i], rows[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
     }
-    for (int i = 0; i < 8; i++) *(eight *)(to + (col + i) * ld) = rows[i];
+    for (int i = 0; i < 8; i++) rows[i] = next[i];
+  }
+}
+
+MUON_VECTORIZED static void transpose_band(const float *from, int64_t from_ld, int64_t cols,
+                                           float *to, int64_t to_ld) {
+  for (int64_t col = 0; col < cols; col += 8) {
+    eight rows[8];
+    load_transposed(from + col, from_ld, rows);
+    for (int i = 0; i < 8; i++) *(eight *)(to + (col + i) * to_ld) = rows[i];
+  }
+}
+
+void muon_transpose(const float *from, int64_t from_ld, int64_t rows, int64_t cols, float *to,
+                    int64_t to_ld) {
+  for (int64_t row = 0; row < rows; row++) {
+    const int64_t done = row < rows / 8 * 8 ? cols / 8 * 8 : 0;
+    if (row % 8 == 0) transpose_band(from + row * from_ld, from_ld, done, to + row, to_ld);
+    for (int64_t col = done; col < cols; col++) to[col * to_ld + row] = from[row * from_ld + col];
+  }
+}
+
+MUON_VECTORIZED static void mirror_diagonal_block(float *data, int64_t ld) {
+  eight rows[8];
+  load_transposed(data, ld, rows);
+  for (int i = 0; i < 8; i++) {
+    eight *to = (eight *)(data + i * ld);
+    const eight_masks above = (eight_masks){0, 1, 2, 3, 4, 5, 6, 7} > i;
+    *to = (eight)(((eight_masks)rows[i] & above) | ((eight_masks)*to & ~above));
   }
 }
 
@@ -128,18 +154,18 @@ void muon_mirror(const muon_view *view, muon_rectangle area) {
   const int64_t last_col = area.col + area.cols;
   float *floats = view->data;
   uint16_t *halves = view->data;
-  for (int64_t band = area.row; band < last_row; band += 8) {
-    const bool blocked = view->type == MUON_F32 && band + 8 <= last_row;
-    const int64_t done = blocked ? muon_max(0, muon_min(last_col, band) - area.col) / 8 * 8 : 0;
-    if (done)
-      transpose_band(floats + band * ld + area.col, done, ld, floats + area.col * ld + band);
-    for (int64_t row = band; row < muon_min(band + 8, last_row); row++) {
-      for (int64_t col = area.col + done; col < muon_min(last_col, row); col++) {
-        if (view->type == MUON_F32) {
-          floats[col * ld + row] = floats[row * ld + col];
-        } else {
-          halves[col * ld + row] = halves[row * ld + col];
-        }
+  int64_t row = area.row;
+  for (; view->type == MUON_F32 && row + 8 <= last_row; row += 8) {
+    transpose_band(floats + row * ld + area.col, ld, muon_min(last_col, row) - area.col,
+                   floats + area.col * ld + row, ld);
+    if (row < last_col) mirror_diagonal_block(floats + row * (ld + 1), ld);
+  }
+  for (; row < last_row; row++) {
+    for (int64_t col = area.col; col < muon_min(last_col, row); col++) {
+      if (view->type == MUON_F32) {
+        floats[col * ld + row] = floats[row * ld + col];
+      } else {
+        halves[col * ld + row] = halves[row * ld + col];
       }
     }
   }
