@@ -38,6 +38,7 @@ muon_status muon_file_open(const char *path, muon_file *file) {
     return MUON_FAIL(MUON_ERROR_FILE, "%s is not a regular file", path);
   }
   file->bytes = about.st_size;
+  posix_fadvise(file->descriptor, 0, 0, POSIX_FADV_SEQUENTIAL);
   return MUON_OK;
 }
 

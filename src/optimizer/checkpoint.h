@@ -52,6 +52,7 @@ typedef struct muon_mover {
   muon_bytes chunk;
   muon_bytes mirror; /* of the device memory that a strided chunk spans */
   struct XXH3_state_s *hash;
+  bool hashes_reads;
 } muon_mover;
 
 void muon_mover_destroy(muon_mover *mover);
@@ -61,17 +62,22 @@ muon_status muon_mover_write(muon_mover *mover, const muon_array *item, muon_fil
                              uint64_t *checksum);
 muon_status muon_mover_hash(muon_mover *mover, const muon_file *file, const muon_stored *stored,
                             uint64_t *checksum);
-/* Fills what `item` has of `box`, which `file` holds from `offset`. */
+/* Fills what `item` has of `box`, which `file` holds from `offset`. `checksum` is NULL
+ * unless the item has all of the box. */
 muon_status muon_mover_read(muon_mover *mover, const muon_file *file, int64_t offset,
-                            const muon_box *box, const muon_array *item);
+                            const muon_box *box, const muon_array *item, uint64_t *checksum);
 
-/* ---- Reading a save ---- */
+/* ---- Reading a save, on the threads and the device of an optimizer that may be NULL ---- */
 
-/* Refuses items that the save lacks, and tests the checksum of every part that they touch. */
-muon_status muon_checkpoint_test(const muon_checkpoint *checkpoint, const muon_items *items,
-                                 muon_mover *mover);
-muon_status muon_checkpoint_fill(const muon_checkpoint *checkpoint, const muon_items *items,
-                                 muon_mover *mover);
+typedef enum muon_visit {
+  MUON_VISIT_TEST = 1, /* the checksum of every part that the items touch */
+  MUON_VISIT_FILL = 2,
+  MUON_VISIT_BOTH = MUON_VISIT_TEST | MUON_VISIT_FILL /* in one pass; only for whole tensors */
+} muon_visit;
+
+/* Refuses items that the save lacks, before it reads any. */
+muon_status muon_checkpoint_visit(const muon_checkpoint *checkpoint, const muon_items *items,
+                                  muon_visit visit, muon_optimizer *optimizer);
 
 /* ---- Claims: how ranks agree on what a save holds ---- */
 

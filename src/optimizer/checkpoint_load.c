@@ -1,4 +1,5 @@
-/* Every rank tests all that it will read, and only when all have passed does any of them write. */
+/* Every rank tests all that it will read, and only when all have passed does any of them write.
+ * The state of a new optimizer is zeros and easy to put back, so it is filled as it is tested. */
 #include "optimizer/checkpoint.h"
 
 #include "format/saves.h"
@@ -17,7 +18,7 @@ typedef struct {
   bool *delayed;        /* one per entry of the layout */
   muon_items arrays;
   muon_items state;
-  muon_mover mover;
+  bool state_filled; /* while it was tested */
 } loading;
 
 static muon_method current_method(const muon_layout *layout, int64_t matrix) {
@@ -98,12 +99,35 @@ static muon_status list_state(loading *l) {
   return MUON_OK;
 }
 
+static bool changes_methods(const loading *l) {
+  const muon_layout *layout = &l->optimizer->layout;
+  for (int64_t m = 0; m < layout->matrix_count; m++) {
+    if (l->methods[m] != current_method(layout, m)) return true;
+  }
+  return false;
+}
+
+static muon_status visit(const loading *l, const muon_items *items, muon_visit kind) {
+  return muon_checkpoint_visit(&l->checkpoint, items, kind, l->optimizer);
+}
+
 static muon_status test(loading *l) {
   MUON_TRY(muon_manifest_read(l->checkpoint.path, &l->checkpoint.manifest));
   MUON_TRY(match_parameters(l));
   MUON_TRY(list_state(l));
-  MUON_TRY(muon_checkpoint_test(&l->checkpoint, &l->state, &l->mover));
-  return muon_checkpoint_test(&l->checkpoint, &l->arrays, &l->mover);
+  MUON_TRY(visit(l, &l->arrays, MUON_VISIT_TEST));
+  l->state_filled = !l->optimizer->touched && !changes_methods(l);
+  return visit(l, &l->state, l->state_filled ? MUON_VISIT_BOTH : MUON_VISIT_TEST);
+}
+
+/* Returns `refusal`, unless the device fails. */
+static muon_status undo(const loading *l, muon_status refusal) {
+  muon_optimizer *optimizer = l->optimizer;
+  if (!l->state_filled || !optimizer->state) return refusal;
+  const muon_status status =
+      optimizer->device->table->zero(optimizer->device, optimizer->state, optimizer->stats.state_bytes);
+  optimizer->faulted |= status != MUON_OK;
+  return status == MUON_OK ? refusal : status;
 }
 
 /* A method that the save did not use starts afresh. */
@@ -123,16 +147,8 @@ static muon_status clear_new_methods(const loading *l) {
 static muon_status fill(loading *l) {
   MUON_TRY(list_state(l));
   MUON_TRY(clear_new_methods(l));
-  MUON_TRY(muon_checkpoint_fill(&l->checkpoint, &l->state, &l->mover));
-  return muon_checkpoint_fill(&l->checkpoint, &l->arrays, &l->mover);
-}
-
-static bool changes_methods(const loading *l) {
-  const muon_layout *layout = &l->optimizer->layout;
-  for (int64_t m = 0; m < layout->matrix_count; m++) {
-    if (l->methods[m] != current_method(layout, m)) return true;
-  }
-  return false;
+  if (!l->state_filled) MUON_TRY(visit(l, &l->state, MUON_VISIT_FILL));
+  return visit(l, &l->arrays, MUON_VISIT_FILL);
 }
 
 static muon_status find(loading *l) {
@@ -147,10 +163,11 @@ static muon_status load(loading *l) {
   MUON_TRY(muon_checkpoint_share_path(optimizer, MUON_CALL_LOAD,
                                       optimizer->world->info.rank == 0 ? find(l) : MUON_OK,
                                       l->checkpoint.path));
-  MUON_TRY(muon_optimizer_agree(optimizer, MUON_CALL_LOAD, test(l), NULL, NULL));
+  const muon_status verdict = muon_optimizer_agree(optimizer, MUON_CALL_LOAD, test(l), NULL, NULL);
+  if (verdict != MUON_OK) return undo(l, verdict);
 
   /* From here an error can only come from the machine, and leaves the state half new. */
-  optimizer->faulted = true;
+  optimizer->faulted = optimizer->touched = true;
   if (changes_methods(l)) MUON_TRY(muon_optimizer_adopt(optimizer, MUON_CALL_LOAD, l->methods));
   MUON_TRY(muon_optimizer_agree(optimizer, MUON_CALL_LOAD, fill(l), NULL, NULL));
   for (int64_t e = 0; e < optimizer->layout.entry_count; e++)
@@ -168,7 +185,6 @@ static muon_status finish(loading *l, muon_status status) {
   free(l->delayed);
   muon_items_destroy(&l->arrays);
   muon_items_destroy(&l->state);
-  muon_mover_destroy(&l->mover);
   return status;
 }
 
@@ -183,7 +199,7 @@ static muon_status check_args(loading *l) {
 
 muon_status muon_checkpoint_load(muon_optimizer *optimizer, const muon_load_args *args) {
   MUON_TRY(muon_optimizer_ready(optimizer, MUON_CALL_LOAD));
-  loading l = {optimizer, args, args && args->change_methods, .mover.optimizer = optimizer};
+  loading l = {optimizer, args, .change_methods = args && args->change_methods};
   const muon_status status = muon_checkpoint_announce(optimizer, MUON_CALL_LOAD, check_args(&l),
                                                       args ? args->path : "", l.change_methods);
   return finish(&l, status == MUON_OK ? load(&l) : status);
@@ -192,6 +208,6 @@ muon_status muon_checkpoint_load(muon_optimizer *optimizer, const muon_load_args
 muon_status muon_load_serve(muon_optimizer *optimizer, const muon_bytes *request) {
   int32_t change_methods = 0;
   memcpy(&change_methods, request->data, sizeof change_methods);
-  loading l = {optimizer, NULL, change_methods, .mover.optimizer = optimizer};
+  loading l = {optimizer, .change_methods = change_methods};
   return finish(&l, load(&l));
 }

@@ -4,10 +4,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
+#ifdef __x86_64__
+#include <xxh_x86dispatch.h> /* the same hash, with AVX2 or AVX-512 */
+#endif
 
-/* On the host a chunk stays in the L2 cache between its hash and its system call. From a GPU each
- * costs a wait, and all that a strided chunk spans must travel. */
-enum { HOST_CHUNK_BYTES = 512 << 10, DEVICE_CHUNK_BYTES = 64 << 20 };
+/* On the host a chunk stays in cache between its hash and its system call, and is long enough to
+ * keep a disk busy. From a GPU each costs a wait, and all that a strided chunk spans must travel. */
+enum { HOST_CHUNK_BYTES = 2 << 20, DEVICE_CHUNK_BYTES = 64 << 20 };
 
 /* Some elements in memory or in a file. Offsets and strides count bytes. */
 typedef struct {
@@ -147,11 +150,13 @@ muon_status muon_mover_hash(muon_mover *mover, const muon_file *file, const muon
 
 static muon_status read_to_host(muon_mover *mover, const muon_file *file, const lattice *stored,
                                 char *data, const lattice *held) {
-  if (is_dense(stored, 0) && is_dense(held, 0))
-    return muon_file_read(file, stored->offset, span_bytes(stored), data);
-  MUON_TRY(muon_bytes_resize(&mover->chunk, span_bytes(stored)));
-  MUON_TRY(muon_file_read(file, stored->offset, mover->chunk.size, mover->chunk.data));
-  copy(data, held, mover->chunk.data, stored, 0);
+  const bool direct = is_dense(stored, 0) && is_dense(held, 0);
+  const int64_t bytes = span_bytes(stored);
+  if (!direct) MUON_TRY(muon_bytes_resize(&mover->chunk, bytes));
+  char *landing = direct ? data : mover->chunk.data;
+  MUON_TRY(muon_file_read(file, stored->offset, bytes, landing));
+  if (mover->hashes_reads) XXH3_64bits_update(mover->hash, landing, (size_t)bytes);
+  if (!direct) copy(data, held, landing, stored, 0);
   return MUON_OK;
 }
 
@@ -166,8 +171,10 @@ static muon_status read_to_device(muon_mover *mover, const muon_file *file, cons
 }
 
 muon_status muon_mover_read(muon_mover *mover, const muon_file *file, int64_t offset,
-                            const muon_box *box, const muon_array *item) {
+                            const muon_box *box, const muon_array *item, uint64_t *checksum) {
   muon_box chunk;
+  mover->hashes_reads = checksum;
+  if (checksum) MUON_TRY(hash_start(mover));
   for (int64_t done = 0; next_chunk(mover, item, box, &done, &chunk);) {
     muon_box common;
     if (!muon_box_intersect(item->dims, &chunk, &item->box, &common)) continue;
@@ -178,6 +185,7 @@ muon_status muon_mover_read(muon_mover *mover, const muon_file *file, int64_t of
     MUON_TRY(on_host(mover, item) ? read_to_host(mover, file, &stored, data, &held)
                                   : read_to_device(mover, file, &stored, data, &held));
   }
+  if (checksum) *checksum = XXH3_64bits_digest(mover->hash);
   return MUON_OK;
 }
 

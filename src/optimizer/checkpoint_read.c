@@ -3,6 +3,7 @@
 
 #include "format/saves.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -134,7 +135,7 @@ static muon_status open_shelf(const muon_checkpoint *checkpoint, int64_t rank,
   return MUON_OK;
 }
 
-static muon_status run_errand(const muon_safetensors *archive, const errand *e, bool fill,
+static muon_status run_errand(const muon_safetensors *archive, const errand *e, muon_visit visit,
                               muon_mover *mover) {
   char key[MUON_KEY_BYTES];
   uint64_t checksum = 0;
@@ -142,63 +143,80 @@ static muon_status run_errand(const muon_safetensors *archive, const errand *e, 
   const muon_stored *stored = muon_safetensors_find(archive, key);
   MUON_CHECK(stored && same_form(stored, &expected), MUON_ERROR_FILE,
              "%s lacks %s as the manifest describes it", archive->file.path, key);
-  if (fill) return muon_mover_read(mover, &archive->file, stored->offset, &e->part->box, e->item);
-  MUON_TRY(muon_mover_hash(mover, &archive->file, stored, &checksum));
-  MUON_CHECK(checksum == e->part->checksum, MUON_ERROR_FILE,
+  MUON_TRY(visit == MUON_VISIT_TEST
+               ? muon_mover_hash(mover, &archive->file, stored, &checksum)
+               : muon_mover_read(mover, &archive->file, stored->offset, &e->part->box, e->item,
+                                 visit == MUON_VISIT_BOTH ? &checksum : NULL));
+  MUON_CHECK(visit == MUON_VISIT_FILL || checksum == e->part->checksum, MUON_ERROR_FILE,
              "%s is damaged or from another save: the checksum of %s is wrong", archive->file.path,
              key);
   return MUON_OK;
 }
 
+/* Errands in one file. Threads share them, except that only one may talk to a GPU. */
+static muon_status run_in_file(const muon_safetensors *archive, const errand *list, int64_t count,
+                               muon_visit visit, muon_optimizer *optimizer) {
+  const muon_device *device = optimizer ? optimizer->device : NULL;
+  const bool fill = visit & MUON_VISIT_FILL;
+  const bool shared = device && (!fill || device->kind == MUON_DEVICE_CPU);
+  char *cause = muon_error_buffer();
+  _Atomic muon_status status = MUON_OK;
+#pragma omp parallel num_threads(shared ? (int)muon_min(device->threads, count) : 1)
+  {
+    muon_mover mover = {.optimizer = optimizer};
+    char text[MUON_ERROR_BYTES];
+    bool first_to_fail = false;
+#pragma omp for schedule(dynamic)
+    for (int64_t i = 0; i < count; i++) {
+      if (status != MUON_OK || (!fill && i > 0 && list[i].part == list[i - 1].part)) continue;
+      const muon_status mine = run_errand(archive, &list[i], visit, &mover);
+      muon_status none = MUON_OK;
+      if (mine == MUON_OK || !atomic_compare_exchange_strong(&status, &none, mine)) continue;
+      first_to_fail = true;
+      snprintf(text, sizeof text, "%s", muon_last_error());
+    }
+    if (first_to_fail) memcpy(cause, text, sizeof text);
+    muon_mover_destroy(&mover);
+  }
+  return status;
+}
+
 /* One file is open at a time, since a save may have thousands. */
-static muon_status run_errands(const muon_checkpoint *checkpoint, muon_bytes *errands, bool fill,
-                               muon_mover *mover) {
+static muon_status run_errands(const muon_checkpoint *checkpoint, muon_bytes *errands, muon_visit visit,
+                               muon_optimizer *optimizer) {
   errand *list = (errand *)errands->data;
-  const size_t count = (size_t)errands->size / sizeof *list;
+  const int64_t count = errands->size / (int64_t)sizeof *list;
   muon_safetensors archive = {0};
   muon_status status = MUON_OK;
-  if (count > 0) qsort(list, count, sizeof *list, by_place);
-  for (size_t i = 0; status == MUON_OK && i < count; i++) {
-    if (i == 0 || list[i].part->rank != list[i - 1].part->rank)
-      status = open_shelf(checkpoint, list[i].part->rank, &archive);
-    if (status == MUON_OK && (fill || i == 0 || list[i].part != list[i - 1].part))
-      status = run_errand(&archive, &list[i], fill, mover);
+  if (count > 0) qsort(list, (size_t)count, sizeof *list, by_place);
+  for (int64_t first = 0, end = 0; status == MUON_OK && first < count; first = end) {
+    while (end < count && list[end].part->rank == list[first].part->rank) end++;
+    status = open_shelf(checkpoint, list[first].part->rank, &archive);
+    if (status == MUON_OK) status = run_in_file(&archive, list + first, end - first, visit, optimizer);
   }
   muon_safetensors_close(&archive);
   return status;
 }
 
-static muon_status visit(const muon_checkpoint *checkpoint, const muon_items *items, bool fill,
-                         muon_mover *mover) {
+muon_status muon_checkpoint_visit(const muon_checkpoint *checkpoint, const muon_items *items, muon_visit visit,
+                         muon_optimizer *optimizer) {
   muon_bytes errands = {0};
   muon_status status = MUON_OK;
   for (int64_t i = 0; status == MUON_OK && i < items->count; i++)
     status = list_errands(checkpoint, &items->at[i], &errands);
-  if (status == MUON_OK) status = run_errands(checkpoint, &errands, fill, mover);
+  if (status == MUON_OK) status = run_errands(checkpoint, &errands, visit, optimizer);
   free(errands.data);
   return status;
-}
-
-muon_status muon_checkpoint_test(const muon_checkpoint *checkpoint, const muon_items *items,
-                                 muon_mover *mover) {
-  return visit(checkpoint, items, false, mover);
-}
-
-muon_status muon_checkpoint_fill(const muon_checkpoint *checkpoint, const muon_items *items,
-                                 muon_mover *mover) {
-  return visit(checkpoint, items, true, mover);
 }
 
 muon_status muon_checkpoint_read(const muon_checkpoint *checkpoint, const muon_array *arrays,
                                  int64_t array_count, void *blob, int64_t blob_bytes) {
   MUON_REQUIRE(checkpoint, "muon_checkpoint_read: the checkpoint is NULL");
   muon_items items = {0};
-  muon_mover mover = {0};
   muon_status status = muon_items_add_arrays(&items, arrays, array_count, blob, blob_bytes);
   for (int64_t i = 0; i < items.count; i++) items.at[i].host = true;
-  if (status == MUON_OK) status = muon_checkpoint_test(checkpoint, &items, &mover);
-  if (status == MUON_OK) status = muon_checkpoint_fill(checkpoint, &items, &mover);
-  muon_mover_destroy(&mover);
+  if (status == MUON_OK) status = muon_checkpoint_visit(checkpoint, &items, MUON_VISIT_TEST, NULL);
+  if (status == MUON_OK) status = muon_checkpoint_visit(checkpoint, &items, MUON_VISIT_FILL, NULL);
   muon_items_destroy(&items);
   return status;
 }
@@ -207,7 +225,6 @@ muon_status muon_checkpoint_verify(const muon_checkpoint *checkpoint) {
   MUON_REQUIRE(checkpoint, "muon_checkpoint_verify: the checkpoint is NULL");
   const muon_manifest *manifest = &checkpoint->manifest;
   muon_bytes errands = {0};
-  muon_mover mover = {0};
   muon_status status = MUON_OK;
   for (int64_t r = 0; r < manifest->record_count; r++) {
     for (int64_t p = 0; status == MUON_OK && p < manifest->records[r].part_count; p++) {
@@ -215,8 +232,7 @@ muon_status muon_checkpoint_verify(const muon_checkpoint *checkpoint) {
       status = muon_bytes_append(&errands, &next, sizeof next);
     }
   }
-  if (status == MUON_OK) status = run_errands(checkpoint, &errands, false, &mover);
-  muon_mover_destroy(&mover);
+  if (status == MUON_OK) status = run_errands(checkpoint, &errands, MUON_VISIT_TEST, NULL);
   free(errands.data);
   return status;
 }

@@ -13,8 +13,8 @@
 
 #define TRY(call) ((call) == MUON_OK ? (void)0 : errx(1, "%s", muon_last_error()))
 
-enum { REPEATS = 5, PLAIN_CALL_BYTES = 16 << 20 };
-enum { WRITE, COLD_READ, WARM_READ, KINDS };
+enum { REPEATS = 7, PLAIN_CALL_BYTES = 16 << 20 };
+enum { WRITE, NEW_COLD, NEW_WARM, LIVE_COLD, LIVE_WARM, KINDS };
 
 static double plain(const char *path, bool writes, const muon_optimizer *optimizer) {
   const double start = muon_seconds();
@@ -42,16 +42,25 @@ static void evict(const char *path) {
   close(file);
 }
 
-static void time_side(const char *parent, bool is_plain, muon_optimizer *optimizer,
-                      double seconds[KINDS][REPEATS], int repeat) {
+static muon_world *world;
+static muon_piece piece = {{"experts", 3, .shape = {160, 768, 2048}}, .whole = true};
+static muon_optimizer *current;
+
+static void renew(void) {
+  TRY(muon_optimizer_destroy(current));
+  TRY(muon_optimizer_create(world, NULL, &piece, 1, &current));
+}
+
+static void time_side(const char *parent, bool is_plain, double seconds[KINDS][REPEATS], int repeat) {
   char directory[PATH_MAX], save[PATH_MAX], path[PATH_MAX];
   TRY(muon_saves_draft(parent, directory));
   TRY(muon_saves_path(directory, 1, save));
   TRY(muon_manifest_file_path(is_plain ? directory : save, 0, path));
   for (int kind = WRITE; kind < KINDS; kind++) {
-    if (kind == COLD_READ) evict(path);
-    seconds[kind][repeat] = is_plain ? plain(path, kind == WRITE, optimizer)
-                                     : ours(directory, kind == WRITE, optimizer);
+    if (kind == NEW_COLD || kind == NEW_WARM) renew();
+    if (kind == NEW_COLD || kind == LIVE_COLD) evict(path);
+    seconds[kind][repeat] =
+        is_plain ? plain(path, kind == WRITE, current) : ours(directory, kind == WRITE, current);
   }
   muon_saves_discard(directory);
   sync();
@@ -69,26 +78,23 @@ static double peak_megabytes(void) {
 
 int main(int argc, char **argv) {
   if (argc != 2 && argc != 5) errx(2, "give DIRECTORY [MATRICES ROWS COLUMNS]");
-  muon_piece piece = {{"experts", 3, .shape = {160, 768, 2048}}, .whole = true};
   int64_t *shape = piece.parameter.shape;
   for (int i = 2; i < argc; i++) shape[i - 2] = strtol(argv[i], NULL, 10);
   piece.weight.data = calloc((size_t)muon_max(muon_shape_elements(3, shape), 1), sizeof(float));
-  muon_world *world = NULL;
-  muon_optimizer *optimizer = NULL;
   TRY(muon_world_create_linked(NULL, NULL, &world));
-  TRY(muon_optimizer_create(world, NULL, &piece, 1, &optimizer));
+  renew();
   /* Some disks compress. */
-  const int64_t bytes = optimizer->stats.state_bytes;
-  for (int64_t i = 0; i < bytes / 4; i++) ((uint32_t *)optimizer->state)[i] = (uint32_t)mrand48();
+  const int64_t bytes = current->stats.state_bytes;
+  for (int64_t i = 0; i < bytes / 4; i++) ((uint32_t *)current->state)[i] = (uint32_t)mrand48();
 
   const double peak_before = peak_megabytes();
   double seconds[2][KINDS][REPEATS];
   for (int run = 0; run < 2 * REPEATS; run++) {
     const int side = (run + run / 2) % 2;
-    time_side(argv[1], side, optimizer, seconds[side], run / 2);
+    time_side(argv[1], side, seconds[side], run / 2);
   }
 
-  static const char *const names[] = {"save", "load, from disk", "load, from the page cache"};
+  static const char *const names[] = {"save", "load, from disk", "load, from the page cache", "over live state, from disk", "over live state, cached"};
   printf("%ld matrices of %ld x %ld, %.0f MB; GB/s, median (range) of %d\n", shape[0], shape[1],
          shape[2], (double)bytes / 1e6, REPEATS);
   printf("%-26s %20s %20s  ratio\n", "", "muonshard", "plain");

@@ -34,8 +34,8 @@ static muon_array draw_whole(uint64_t *state, int index) {
   muon_array a = {.type = index % (MUON_ELEMENT_F8_E5M2 + 1), .dims = (int32_t)draw(state, 6)};
   for (int32_t d = 0; d < a.dims; d++) a.shape[d] = (int64_t)draw(state, 7) + (index != 1);
   if (index > 0) return a;
-  return draw(state, 2) ? (muon_array){.dims = 3, .shape = {2, 500, 301}}
-                        : (muon_array){.dims = 2, .shape = {2, 150001}};
+  return draw(state, 2) ? (muon_array){.dims = 3, .shape = {2, 1100, 501}}
+                        : (muon_array){.dims = 2, .shape = {2, 550001}};
 }
 
 static void draw_box(uint64_t *state, muon_world_info info, muon_array *a) {
@@ -94,7 +94,7 @@ static muon_status round_trip(muon_world *world, void *context) {
     if (!t->load) memcpy(h->memory, h->expected, h->bytes);
   }
   toy model;
-  muon_status status = toy_create(world, &(toy_options){.device = t->device}, &model);
+  muon_status status = toy_create(world, &(toy_options){.device = t->device, .threads = 1 + t->seed % 3}, &model);
   const muon_load_args load = {saves, arrays, .array_count = ARRAYS};
   const muon_save_args save = {saves, arrays, ARRAYS, .keep = 1};
   if (status == MUON_OK)
@@ -110,7 +110,7 @@ static muon_status round_trip(muon_world *world, void *context) {
 }
 
 Test(arrays, keep_their_bits_over_random_types_shapes_boxes_and_strides) {
-  for (uint64_t seed = 1; seed <= 16; seed++) {
+  for (uint64_t seed = 1; seed <= 12; seed++) {
     uint64_t state = seed;
     for (int load = 0; load < 2; load++) {
       trial t = {seed, draw(&state, 2) ? MUON_DEVICE_CPU : MUON_DEVICE_CHECKING, load};

@@ -7,24 +7,37 @@ TestSuite(refusal, .init = scratch_create, .fini = scratch_remove);
 
 #define SAVE "saves/save-000001/"
 
+static int64_t live_steps;
+
 static muon_status load_over_live_state(muon_world *world, void *context) {
   toy model;
   uint64_t before = 0, after = 0;
   char error[MUON_ERROR_BYTES];
   MUON_TRY(toy_create(world, context, &model));
-  MUON_TRY(toy_train(&model, 1));
+  MUON_TRY(toy_train(&model, live_steps));
   MUON_TRY(toy_digest(&model, &before));
   const muon_status status = toy_load(&model, saves, false);
   snprintf(error, sizeof error, "%s", muon_last_error());
   MUON_TRY(toy_digest(&model, &after));
   MUON_CHECK(status == MUON_OK || before == after, MUON_ERROR_STATE, "the state changed");
+
+  /* A step also shows bases and delayed updates. */
   MUON_TRY(toy_train(&model, 2));
+  MUON_TRY(toy_digest(&model, &after));
+  MUON_TRY(toy_create(world, context, &model));
+  MUON_TRY(toy_train(&model, 2));
+  MUON_TRY(toy_digest(&model, &before));
+  MUON_CHECK(status == MUON_OK || before == after, MUON_ERROR_STATE, "the next step changed");
   return MUON_FAIL(status, "%s", error);
 }
 
 static muon_status load_with(toy_options options) {
   team job = {2, 1, load_over_live_state, .context = &options};
+  live_steps = 0;
+  const muon_status when_new = team_run(&job);
+  live_steps = 1;
   const muon_status status = team_run(&job);
+  cr_expect(when_new == status, "a new optimizer gives status %d", when_new);
   cr_expect(job.status[1] == job.status[0] && job.status[2] == MUON_OK, "%s", job.error[2]);
   if (status != MUON_OK) cr_expect_str_eq(job.error[1], job.error[0]);
   return status;
@@ -37,7 +50,7 @@ static void save_original(toy_options options) {
 
 static muon_status load_after(const char *damage) {
   shell("rm -r saves && cp -r original saves && %s", damage);
-  return load_with((toy_options){0});
+  return load_with((toy_options){.threads = 2});
 }
 
 Test(refusal, of_damaged_files) {
