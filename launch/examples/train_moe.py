@@ -42,11 +42,11 @@ def arguments() -> argparse.Namespace:
     return args
 
 
-def small_moe() -> MixtralForCausalLM:
+def small_moe(hidden: int = 128, width: int = 192) -> MixtralForCausalLM:
     config = MixtralConfig(
         vocab_size=256,
-        hidden_size=128,
-        intermediate_size=192,
+        hidden_size=hidden,
+        intermediate_size=width,
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,

@@ -18,7 +18,7 @@ from ._layout import Layouts, declared, selects
 from ._library import ArgumentError, Error, array, call, choice
 from ._options import Group
 from ._replicas import check_equal_weights, require_declaration
-from ._slot import Slot
+from ._slot import Slot, shared
 from ._world import World
 
 _GRADIENT_WORDS = ctypes.sizeof(abi.Gradient) // 8
@@ -195,11 +195,20 @@ class Engine:
 
     def _place_gradient(self, slot: Slot, gradient: torch.Tensor) -> None:
         slot.holding.check(f"the gradient of {slot.name}", gradient)
-        slot.places = []
+        places = []
         for piece, view in slot.views(gradient):
             self._gradients[piece] = abi.Gradient(memory_of(view))
-            slot.places.append((piece * _GRADIENT_WORDS, view.data_ptr() - gradient.data_ptr()))
-        slot.gradient_strides, slot.gradient_bytes = gradient.stride(), gradient.nbytes
+            places.append(
+                (
+                    (piece - slot.first_piece) * _GRADIENT_WORDS,
+                    view.data_ptr() - gradient.data_ptr(),
+                )
+            )
+        slot.gradient_strides, slot.gradient_bytes = (
+            shared(gradient.stride()),
+            shared(gradient.nbytes),
+        )
+        slot.places = shared(tuple(places))
 
     def _point_to_unusual(self, slot: Slot) -> bool:
         gradient = slot.gradient()
@@ -212,7 +221,7 @@ class Engine:
             slot.gradient_strides = None
         elif gradient is None:
             for word, _ in slot.places:
-                self._words[word] = 0
+                self._words[slot.first_piece * _GRADIENT_WORDS + word] = 0
         elif gradient.dtype is not slot.gradient_dtype:
             return False
         else:
@@ -243,9 +252,9 @@ class Engine:
                 and gradient.dtype is slot.gradient_dtype
                 and gradient.nbytes == slot.gradient_bytes
             ):
-                address = gradient.data_ptr()
+                first, address = slot.first_piece * _GRADIENT_WORDS, gradient.data_ptr()
                 for word, offset in slot.places:
-                    words[word] = address + offset
+                    words[first + word] = address + offset
             elif not self._point_to_unusual(slot):
                 return False
         return True

@@ -1,7 +1,8 @@
 """One parameter, as the library knows it."""
 
 from collections.abc import Iterator
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -10,6 +11,14 @@ from . import _abi as abi
 from ._device import dtype_of, is_constant, memory_of
 from ._layout import Holding, Layout, Region, is_distributed, local_of, suffix_of
 from ._library import ArgumentError
+
+Value = TypeVar("Value")
+
+
+@lru_cache(maxsize=1024)
+def shared(value: Value) -> Value:
+    """One object for equal values, so that a step's comparisons find it in the cache."""
+    return value
 
 
 class Slot:
@@ -53,14 +62,15 @@ class Slot:
         expected = getattr(param, "grad_dtype", None) or param.dtype
         self.gradient_dtype = expected if param.grad is None else param.grad.dtype
         self.local_shape = self.weight().shape
-        self.address, self.bytes = 0, self.weight().numel() * self.dtype.itemsize
+        self.address, self.bytes = 0, shared(self.weight().numel() * self.dtype.itemsize)
         self.strides: tuple[int, ...] = ()
         self.note_weight()
         self.gradient_bytes = 0
         self.first_piece = 0
         self.gradient_strides: tuple[int, ...] | None = None
-        # For each piece: the word of the gradient table that points to it, and its byte offset.
-        self.places: list[tuple[int, int]] = []
+        # For each piece, in the gradient table: the distance in words from the first piece's
+        # pointer, and the pointer's distance in bytes from the start of the gradient.
+        self.places: tuple[tuple[int, int], ...] = ()
 
     def weight(self) -> torch.Tensor:
         return local_of(self.param)
@@ -71,7 +81,7 @@ class Slot:
         if weight.layout != torch.strided or is_constant(weight):
             raise ArgumentError(f"{self.name} is sparse or expanded, so it cannot be updated")
         before = self.address, self.strides
-        self.address, self.strides = weight.data_ptr(), weight.stride()
+        self.address, self.strides = weight.data_ptr(), shared(weight.stride())
         return before != (self.address, self.strides)
 
     def gradient(self) -> torch.Tensor | None:
