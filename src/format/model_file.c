@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_MODEL_ELEMENTS (1LL << 44) /* keeps the planner's byte counts inside 63 bits */
+#define MAX_MODEL_ELEMENTS (1LL << 44) /* keeps the sum of short^2 x long inside 63 bits */
 #define MAX_LINE_BYTES 200             /* without its comment */
 #define BLANKS " \t"
 #define SHAPE_FORMS "ROWSxCOLS or COUNTxROWSxCOLS, such as 64x768x2048"

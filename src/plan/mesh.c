@@ -5,6 +5,9 @@
 /* Parameters times the ranks of a stage: Kimi K2 on MUON_MAX_RANKS has a third as many. */
 #define MAX_PIECES (1LL << 28)
 
+/* Elements times replicas. It keeps the sums of bytes inside 63 bits. */
+#define MAX_COPIES (1LL << 59)
+
 muon_parameter muon_weight_parameter(const muon_weight *weight, const muon_parameter *common) {
   muon_parameter parameter = *common;
   parameter.name = weight->name;
@@ -37,6 +40,9 @@ muon_status muon_mesh_complete(muon_mesh *mesh, const muon_model *model) {
   MUON_REQUIRE(model->weight_count * stage <= MAX_PIECES,
                "%ld parameters on %ld ranks each exceed the limit of %lld pieces",
                model->weight_count, stage, MAX_PIECES);
+  MUON_REQUIRE(model->elements <= MAX_COPIES / (stage / mesh->fsdp),
+               "%ld replicas of the model exceed the limit of %lld elements", stage / mesh->fsdp,
+               MAX_COPIES);
   for (int64_t w = 0; w < model->weight_count; w++) {
     const muon_weight *weight = &model->weights[w];
     MUON_REQUIRE(weight->stack == 0 || weight->stack >= mesh->ep,

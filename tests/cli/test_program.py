@@ -35,6 +35,8 @@ def test_service_ranks_pay_only_when_they_can(shell):
         (f"plan {KIMI} --ranks 999999999", "131072"),
         (f"plan {KIMI} --ranks 10 --ep 4", "expert degree 4"),
         (f"plan {KIMI} --ranks 64 --pp 64", "61 layers"),
+        (f"plan {KIMI} --ranks 131072 --layers 600", "pieces"),
+        ("plan --shape 8000x32768x4096 --layers 16 --ranks 131072 --fsdp 1", "131072 replicas"),
         (f"plan {KIMI} --ranks 8 --method svd", "gram_rational"),
         (f"plan {KIMI} --ranks 8 --state-cap 80GB", "state caps"),
         (f"plan {KIMI} --ranks 8 --state-cap lots", "--state-cap is 'lots'"),
@@ -52,6 +54,14 @@ def test_a_mistake_is_named(shell, arguments, cause):
 
 def test_serve_without_trainers_says_how_to_start(shell):
     assert "no trainers" in shell.error("launch/local-mpirun -n 2 muonshard serve")
+
+
+def test_service_ranks_bring_their_own_resources(shell):
+    options = ("--state-cap 8KiB", "--speed 0.001 --threads 3", "--cpu --timeout 100")
+    services = "".join(f" : -n 1 muonshard serve {option}" for option in options)
+    run = shell.json(f"launch/local-mpirun -n 1 muonshard bench --shape 8x32x48 --json{services}")
+    assert [rank["matrices"] for rank in run["ranks"]] == [0, 1, 0, 7]
+    assert run["ranks"][2]["threads"] == 3
 
 
 def test_info_lists_the_libraries_that_are_loaded(shell):
