@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 KIMI = "tests/data/models/kimi-k2.json"
+# Open MPI leaks, from plug-ins that are unloaded before a suppression could name them.
+MPIRUN = "LSAN_OPTIONS=detect_leaks=0 launch/local-mpirun"
 SHAPES = "--shape 4x32x48 --shape 40x24 --layers 2"
 BENCH = f"muonshard bench {SHAPES} --steps 2 --warmup 1 --json"
 
@@ -53,13 +55,13 @@ def test_a_mistake_is_named(shell, arguments, cause):
 
 
 def test_serve_without_trainers_says_how_to_start(shell):
-    assert "no trainers" in shell.error("launch/local-mpirun -n 2 muonshard serve")
+    assert "no trainers" in shell.error(f"{MPIRUN} -n 2 muonshard serve")
 
 
 def test_service_ranks_bring_their_own_resources(shell):
     options = ("--state-cap 8KiB", "--speed 0.001 --threads 3", "--cpu --timeout 100")
     services = "".join(f" : -n 1 muonshard serve {option}" for option in options)
-    run = shell.json(f"launch/local-mpirun -n 1 muonshard bench --shape 8x32x48 --json{services}")
+    run = shell.json(f"{MPIRUN} -n 1 muonshard bench --shape 8x32x48 --json{services}")
     assert [rank["matrices"] for rank in run["ranks"]] == [0, 1, 0, 7]
     assert run["ranks"][2]["threads"] == 3
 
@@ -81,7 +83,7 @@ def test_info_lists_the_libraries_that_are_loaded(shell):
 )
 def test_the_offline_plan_is_the_one_that_runs(shell, trainers, services, layout):
     serve = f": -n {services} muonshard serve" if services else ""
-    run = shell.json(f"launch/local-mpirun -n {trainers} {BENCH} {layout} {serve}")
+    run = shell.json(f"{MPIRUN} -n {trainers} {BENCH} {layout} {serve}")
     plan = shell.json(
         f"muonshard plan {SHAPES} {layout} --ranks {trainers} --service-ranks {services} "
         "--hardware cpu --json"
@@ -94,15 +96,14 @@ def test_the_offline_plan_is_the_one_that_runs(shell, trainers, services, layout
 
 
 def test_the_bf16_wire_moves_half_of_a_ring_all_reduce(shell):
-    run = shell.json(f"launch/local-mpirun -n 3 {BENCH} --fsdp 1 --gradients partial --bf16-wire")
+    run = shell.json(f"{MPIRUN} -n 3 {BENCH} --fsdp 1 --gradients partial --bf16-wire")
     ring = 2 * (3 - 1) * 4 * run["elements"]
     assert run["sent_bytes"] == ring / 2
 
 
 def test_an_overlapped_run_writes_a_timeline_for_every_rank(shell):
     run = shell.json(
-        f"launch/local-mpirun -n 2 {BENCH} --early --delay --pass-ms 5 --trace timeline "
-        ": -n 1 muonshard serve"
+        f"{MPIRUN} -n 2 {BENCH} --early --delay --pass-ms 5 --trace timeline : -n 1 muonshard serve"
     )
     assert [rank["matrices"] for rank in run["ranks"]] == [0, 0, 10]
     assert run["period_seconds"] >= 0.005
