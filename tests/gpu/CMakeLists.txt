@@ -6,7 +6,11 @@ muon_add_unit_test(gpu products.c)
 add_executable(bench-products bench_products.c)
 target_link_libraries(bench-products PRIVATE muon_core)
 
-pkg_check_modules(LAPACKE IMPORTED_TARGET openblas lapacke)
-if(LAPACKE_FOUND AND TARGET muon_nccl AND TARGET MPI::MPI_C)
+add_test(NAME gpu-check-without-a-gpu WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} COMMAND sh -c
+         "CUDA_VISIBLE_DEVICES= launch/gpu-check --build \"$0\"; echo status $?" ${PROJECT_BINARY_DIR})
+set_tests_properties(gpu-check-without-a-gpu PROPERTIES
+                     PASS_REGULAR_EXPRESSION "there is no usable GPU.*status 1")
+
+if(TARGET muon_nccl AND TARGET muon_mpi)
   add_subdirectory(emulator)
 endif()

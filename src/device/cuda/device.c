@@ -105,9 +105,11 @@ static muon_status event_wait(muon_device *device, muon_event *event, int64_t ti
   const int32_t gpu = muon_cuda_of(device)->gpu;
   const double start = muon_seconds();
   cudaError_t state = cudaSuccess;
-  while ((state = cudaEventQuery((cudaEvent_t)event)) == cudaErrorNotReady)
+  while ((state = cudaEventQuery((cudaEvent_t)event)) == cudaErrorNotReady) {
+    muon_device_interlude(device);
     MUON_CHECK(muon_pause(start, timeout_ms, 50), MUON_ERROR_TIMEOUT,
                "GPU %d did not finish its queued work within %ld ms", gpu, timeout_ms);
+  }
   MUON_CHECK(state == cudaSuccess, MUON_ERROR_DEVICE, "GPU %d failed: %s", gpu,
              cudaGetErrorString(state));
   return MUON_OK;

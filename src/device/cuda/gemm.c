@@ -11,6 +11,8 @@
                cublasLtGetStatusString(result));                                                   \
   } while (0)
 
+enum { CANDIDATES = 4 };
+
 typedef struct problem {
   cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t first;
@@ -67,17 +69,24 @@ static muon_status state_preferences(cublasLtMatmulPreference_t preference) {
 }
 
 /* Split-K may add in fp16, and cuBLAS 13.1 has a wrong kernel for it (NVIDIA's issue 6580689). The
- * preferences rule out its reductions, but do not promise an unsplit sum. */
-static muon_status forbid_split_k(cublasLtMatmulAlgo_t *algorithm) {
-  int32_t splits = 0;
-  size_t written = 0;
-  BLAS_TRY(cublasLtMatmulAlgoConfigGetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
-                                                sizeof splits, &written));
-  if (splits == 0 || splits == 1) return MUON_OK;
+ * preferences rule out its reductions, but do not promise an unsplit sum. So this takes the first
+ * candidate that has one, or else unsplits the best. */
+static muon_status choose_unsplit(const cublasLtMatmulHeuristicResult_t *candidates, int count,
+                                  cublasLtMatmulAlgo_t *algorithm) {
+  MUON_CHECK(count > 0, MUON_ERROR_DEVICE, "cuBLAS has no kernel");
+  for (int i = 0; i < count; i++) {
+    int32_t splits = 0;
+    size_t written = 0;
+    *algorithm = candidates[i].algo;
+    BLAS_TRY(cublasLtMatmulAlgoConfigGetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+                                                  &splits, sizeof splits, &written));
+    if (splits == 0 || splits == 1) return MUON_OK;
+  }
+  const int32_t one = 1;
   const uint32_t scheme = CUBLASLT_REDUCTION_SCHEME_NONE;
-  splits = 1;
-  BLAS_TRY(cublasLtMatmulAlgoConfigSetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
-                                                sizeof splits));
+  *algorithm = candidates[0].algo;
+  BLAS_TRY(cublasLtMatmulAlgoConfigSetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &one,
+                                                sizeof one));
   BLAS_TRY(cublasLtMatmulAlgoConfigSetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME,
                                                 &scheme, sizeof scheme));
   return MUON_OK;
@@ -97,15 +106,15 @@ static muon_status multiply(const muon_work *work, const muon_stack *d, float al
   cublasLtMatrixLayout_t addend = c->data == d->data ? &p.output : &p.addend;
 
   cublasLtMatmulPreferenceOpaque_t preference;
-  cublasLtMatmulHeuristicResult_t best;
+  cublasLtMatmulHeuristicResult_t candidates[CANDIDATES];
+  cublasLtMatmulAlgo_t algorithm;
   int found = 0;
   MUON_TRY(state_preferences(&preference));
   BLAS_TRY(cublasLtMatmulAlgoGetHeuristic(cuda->blas, &p.operation, &p.first, &p.second, addend,
-                                          &p.output, &preference, 1, &best, &found));
-  MUON_CHECK(found > 0, MUON_ERROR_DEVICE, "cuBLAS has no kernel");
-  MUON_TRY(forbid_split_k(&best.algo));
+                                          &p.output, &preference, CANDIDATES, candidates, &found));
+  MUON_TRY(choose_unsplit(candidates, found, &algorithm));
   BLAS_TRY(cublasLtMatmul(cuda->blas, &p.operation, &alpha, b->data, &p.first, a->data, &p.second,
-                          &beta, c->data, addend, d->data, &p.output, &best.algo, cuda->workspace,
+                          &beta, c->data, addend, d->data, &p.output, &algorithm, cuda->workspace,
                           MUON_CUDA_WORKSPACE_BYTES, work->device->stream));
   return MUON_OK;
 }

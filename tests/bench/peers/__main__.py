@@ -5,6 +5,7 @@ The exit status is 1 if one of muonshard's results leaves the band.
 """
 
 import argparse
+import os
 import platform
 import re
 import sys
@@ -55,7 +56,8 @@ def parse_options() -> argparse.Namespace:
 
 def hardware(device: str) -> str:
     if device == "cuda":
-        return torch.cuda.get_device_name()
+        choice = os.environ.get("MUONSHARD_HOPPER", "0")
+        return f"{torch.cuda.get_device_name()}, MUONSHARD_HOPPER={choice}"
     text = Path("/proc/cpuinfo").read_text()
     name = re.search(r"model name\s*: (.*)", text)
     units = [unit for unit in ("avx512_bf16", "amx_bf16") if unit in text] or ["no bf16 unit"]

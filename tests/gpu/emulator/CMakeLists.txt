@@ -1,6 +1,7 @@
 # build/emulated is a second prefix: copies of the programs, beside modules that run on the CPU.
 enable_language(CXX)
 find_package(CUDAToolkit REQUIRED QUIET)
+pkg_check_modules(LAPACKE REQUIRED IMPORTED_TARGET openblas lapacke)
 set(CMAKE_CXX_STANDARD 17)
 set(prefix ${PROJECT_BINARY_DIR}/emulated)
 set(cuda ${PROJECT_SOURCE_DIR}/src/device/cuda)
@@ -35,3 +36,15 @@ add_custom_target(emulated ALL
   COMMAND ${CMAKE_COMMAND} -E copy_if_different ${programs} ${prefix}/bin
   COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:muon_mpi> ${prefix}/lib/muonshard
   DEPENDS emulated_cuda emulated_nccl)
+
+function(add_emulated_test name hopper)
+  add_test(NAME emulated-${name} COMMAND ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(emulated-${name} PROPERTIES TIMEOUT 300 ENVIRONMENT
+                       "MUONSHARD_REQUIRE_GPU=1;MUONSHARD_HOPPER=${hopper};OPENBLAS_NUM_THREADS=1")
+endfunction()
+
+add_emulated_test(products 0 ${prefix}/bin/test-gpu --jobs 1 --filter products/*)
+add_emulated_test(hopper 1 ${prefix}/bin/test-gpu --jobs 1 --filter products/*)
+# With no Python, which would take longer to start than the parts take to run.
+add_emulated_test(gpu-check 0 ${CMAKE_COMMAND} -E env PYTHON=false launch/gpu-check --build ${prefix}
+                  --logs ${CMAKE_CURRENT_BINARY_DIR}/logs nccl-service staged)

@@ -18,7 +18,7 @@ namespace {
 
 constexpr size_t ARENA_BYTES = size_t{1} << 38;
 constexpr size_t GAP_BYTES = 1 << 16;
-constexpr int GPUS = 8;
+constexpr int GPUS = 4;
 
 struct queue {
   std::deque<std::function<bool()>> work;
