@@ -87,7 +87,9 @@ typedef struct spread_args {
 
 static muon_status run_task(muon_cpu *worker, int64_t index, void *context) {
   const spread_args *args = context;
-  return args->task(&worker->base, (int32_t)(worker - args->cpu->workers), index, args->context);
+  const int32_t slot = (int32_t)(worker - args->cpu->workers);
+  if (slot == 0) muon_device_interlude(&args->cpu->base);
+  return args->task(&worker->base, slot, index, args->context);
 }
 
 /* A thread is most efficient on a whole matrix. Large matrices that would leave a third of the
@@ -107,6 +109,9 @@ muon_status muon_cpu_spread(muon_device *device, int64_t count, int32_t slots, d
                           .body = run_task,
                           .context = &args};
   MUON_TRY(muon_cpu_for(device, &loop));
-  for (int64_t i = whole; i < count; i++) MUON_TRY(task(device, 0, i, context));
+  for (int64_t i = whole; i < count; i++) {
+    muon_device_interlude(device);
+    MUON_TRY(task(device, 0, i, context));
+  }
   return MUON_OK;
 }
