@@ -26,6 +26,6 @@ foreach(suite ${suites})
   muon_add_unit_test(${suite} ${sources})
 endforeach()
 
-foreach(part ranks checkpoint cli launch gpu bench)
+foreach(part support ranks checkpoint cli launch gpu bench)
   add_subdirectory(${part})
 endforeach()

@@ -143,7 +143,7 @@ typedef struct muon_method_options {
   int32_t coefficient_count; /* triples (a, b, c); 0: Polar Express */
   const float *coefficients;
   /* gram_rational: how far from 1 a singular value above 1.25e-3 of the norm may end up. It is at
-   * least 0.005; 0: the default band. */
+   * least 0.001; 0: the default band. */
   float tolerance;
   muon_spectral spectral;
   float spectral_argument;
