@@ -4,7 +4,7 @@
   torchrun --nproc-per-node 4 train_moe.py TEXT --layout ep
   mpirun -n 2 python train_moe.py TEXT --layout fsdp : -n 2 muonshard serve
 
-With --checkpoints it resumes, and on SIGTERM or SIGUSR1 it saves and exits.
+With --checkpoint it resumes, and on SIGTERM or SIGUSR1 it saves and exits.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--lr", type=float, default=5e-3)
     parser.add_argument("--method", default="auto")
-    parser.add_argument("--checkpoints", type=Path, help="a directory to save into and resume from")
+    parser.add_argument("--checkpoint", type=Path, help="a directory to save into and resume from")
     parser.add_argument("--save-every", type=int, default=100, metavar="STEPS")
     args = parser.parse_args()
     if not args.text.is_file() or args.text.stat().st_size < CONTEXT:
@@ -68,7 +68,7 @@ def batch_at(text: torch.Tensor, step: int, share: int = 0, shares: int = 1) -> 
 def main() -> None:
     args = arguments()
     signals = []
-    for number in (signal.SIGTERM, signal.SIGUSR1) if args.checkpoints else ():
+    for number in (signal.SIGTERM, signal.SIGUSR1) if args.checkpoint else ():
         signal.signal(number, lambda number, _: signals.append(number))
     ranks = muonshard.init()
     text = torch.frombuffer(bytearray(args.text.read_bytes()), dtype=torch.uint8)
@@ -81,8 +81,8 @@ def main() -> None:
     optimizer = muonshard.Muon(muonshard.param_groups(model), **options)
 
     done = 0
-    if args.checkpoints and muonshard.latest_checkpoint(args.checkpoints):
-        done = optimizer.load_checkpoint(args.checkpoints, model)["step"]
+    if args.checkpoint and muonshard.latest_checkpoint(args.checkpoint):
+        done = optimizer.load_checkpoint(args.checkpoint, model)["step"]
     steps = range(done + 1, args.steps + 1)
     # The bar is for a terminal; a log gets the lines alone.
     bar = tqdm(steps, initial=done, total=args.steps, disable=True if ranks.rank else None)
@@ -99,8 +99,8 @@ def main() -> None:
         mean, stop = sums[0].item() / ranks.trainers, bool(sums[1])
         bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
         last = stop or step == args.steps
-        if args.checkpoints and (last or step % args.save_every == 0):
-            optimizer.save_checkpoint(args.checkpoints, model, {"step": step}, keep=2)
+        if args.checkpoint and (last or step % args.save_every == 0):
+            optimizer.save_checkpoint(args.checkpoint, model, {"step": step}, keep=2)
         if ranks.rank == 0 and (last or step == 1 or step % 10 == 0):
             with tqdm.external_write_mode():
                 print(f"step {step} loss {mean:.4f}", flush=True)

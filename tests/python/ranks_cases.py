@@ -14,6 +14,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import muonshard
 from muonshard import Local, Replicated, Sharded
+from muonshard._abi import Message
 from ranks import first, on
 from support import bare, diag, gradient_a, near, noise, same, step, update_u, zeros
 
@@ -313,6 +314,26 @@ def check_the_bf16_wire_moves_half_the_bytes_of_an_all_reduce():
     assert sum(stats["sent_bytes"] for stats in optimizer.gather_stats()) == ring_bytes // 2
     mean = sum(noise(rank, 32, 48) for rank in range(4)) / 4
     near(optimizer.state_dict()["state"][0]["momentum_buffer"], mean, 0.02)
+
+
+@on(2)
+def check_the_link_carries_more_than_two_to_the_31_bytes(group, rank):
+    data = torch.empty(2**31 + 8, dtype=torch.uint8, device="cpu")
+    data[-8:] = 7 + rank
+    link = muonshard._launch.world_of(group).link.table
+    message = Message(data.data_ptr(), len(data), 1 - rank, send=rank == 0)
+    assert link.post(None, 1, message, 1) == link.wait(None, 1, 300_000) == 0
+    assert message.done and data[-8:].tolist() == [7] * 8
+
+
+def check_partial_gradients_of_tensor_parallel_replicas_are_averaged():
+    inner = init_device_mesh(torch.get_default_device().type, (2, 2), mesh_dim_names=("d", "t"))[
+        "t"
+    ]
+    weight = nn.Parameter(spread(torch.zeros(2, 2), inner, Shard(0)))
+    share = [diag(6, 0), diag(0, 8)][dist.get_rank() // 2]
+    step(bare([weight], gradients="partial"), spread(share, inner, Shard(0)))
+    near(weight, -update_u())
 
 
 def check_a_missing_rank_is_named_at_the_deadline():

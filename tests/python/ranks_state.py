@@ -64,7 +64,7 @@ def resume(model, optimizer, path, group=None, options=None):
     return model, optimizer
 
 
-def check_distributed_checkpoints_change_world_size_and_expert_degree():
+def check_distributed_checkpoints_change_the_world_size():
     options = {"method": "streaming_power", "delay": True}
     reference, path = uninterrupted(**options), scratch("dcp")
     model, optimizer = halfway("fsdp", **options)
@@ -78,7 +78,7 @@ def check_distributed_checkpoints_change_world_size_and_expert_degree():
         assert_finishes_like(reference, *resume(*on_fewer_ranks(group, **options), path, group))
 
 
-def check_asynchronous_saves_hold_the_state_of_their_moment():
+def check_asynchronous_saves_resume_at_another_expert_degree():
     flat = StateDictOptions(flatten_optimizer_state_dict=True)
     reference, path = uninterrupted(), scratch("async")
     model, optimizer = halfway("ep")
@@ -88,8 +88,10 @@ def check_asynchronous_saves_hold_the_state_of_their_moment():
     )
     train_on_noise(model, optimizer, [9])
     saving.result()
-    for layout in ("ep", "ddp"):
-        assert_finishes_like(reference, *resume(*trainer(layout, 1), path, options=flat))
+    for layout, degree in (("ep", 1), ("ep", 4), ("ddp", 1)):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("layouts.DEGREE", degree)
+            assert_finishes_like(reference, *resume(*trainer(layout, 1), path, options=flat))
 
 
 def check_full_state_dicts_broadcast_from_rank_zero():

@@ -90,3 +90,36 @@ def test_what_could_not_be_loaded_is_refused_at_the_save(tmp_path):
     with pytest.raises(ValueError, match="weights_only"):
         optimizer.save_checkpoint(tmp_path, model, extra=nn.Identity())
     assert muonshard.latest_checkpoint(tmp_path) is None
+
+
+def test_a_parameter_that_was_frozen_after_some_steps_keeps_its_state(tmp_path):
+    model, optimizer = trainer(0)
+    train(model, optimizer, [0])
+    model[2].requires_grad_(False)
+    train(model, optimizer, [1])
+    optimizer.save_checkpoint(tmp_path, model)
+    resumed, other = trainer(1)
+    resumed[2].requires_grad_(False)
+    other.load_checkpoint(tmp_path, resumed)
+    for each in (model, resumed):
+        each[2].requires_grad_()
+    same(train(resumed, other, [2]), train(model, optimizer, [2]))
+
+
+def test_the_extra_state_of_a_module_is_restored(tmp_path):
+    class Counting(nn.Linear):
+        count = 0
+
+        def get_extra_state(self):
+            return torch.tensor(self.count)
+
+        def set_extra_state(self, state):
+            self.count = int(state)
+
+    model = Counting(2, 2)
+    optimizer = muonshard.Muon(muonshard.param_groups(model))
+    model.count = 5
+    optimizer.save_checkpoint(tmp_path, model)
+    model.count = 6
+    optimizer.load_checkpoint(tmp_path, model)
+    assert model.count == 5

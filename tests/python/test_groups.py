@@ -103,6 +103,7 @@ FAMILIES = {
         "self_attn.sinks": "adamw, no decay",
     },
     "qwen2_moe": EXPERTS,
+    "qwen3_5_moe_text": EXPERTS | {"linear_attn.in_proj_qkv.weight": "muon, split (8, 8, 24)"},
     "llama4_text": {
         "feed_forward.experts.gate_up_proj": "muon, stack of 4, split 2, transposed",
         "feed_forward.router.weight": "adamw",

@@ -27,7 +27,7 @@ def is_alive(pid):
 
 
 def test_the_example_saves_when_every_rank_is_signalled_and_resumes_alone(tmp_path):
-    arguments = [EXAMPLE, TEXT, "--checkpoints", tmp_path]
+    arguments = [EXAMPLE, TEXT, "--checkpoint", tmp_path]
     command = mpirun(2, 1, *arguments, "--layout", "ep", "--steps", 100000)
     with started(command, **CPU_ONLY) as job:
         output = ""
@@ -52,6 +52,11 @@ def test_the_example_saves_when_every_rank_is_signalled_and_resumes_alone(tmp_pa
 def test_the_example_learns_on_a_gpu():
     curve = losses(output_of([sys.executable, EXAMPLE, TEXT, "--steps", 30, "--layout", "fsdp"]))
     assert curve[30] < curve[1] - 2
+
+
+def test_a_job_ends_cleanly_when_mpi4py_has_started_mpi():
+    script = "from mpi4py import MPI; import muonshard; print(muonshard.init())"
+    assert "trainers=1, services=1" in output_of(mpirun(1, 1, "-c", script), **CPU_ONLY)
 
 
 @pytest.mark.parametrize(

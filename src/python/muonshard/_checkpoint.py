@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -54,23 +54,31 @@ def _adamw_values(engine: Engine, state: adamw.State) -> dict[str, Value]:
     }
 
 
-def _model_values(engine: Engine, model: torch.nn.Module) -> tuple[dict[str, Value], set[str]]:
-    """The model's tensors, tied ones once, and the names of those that are not parameters."""
-    layouts = {id(slot.param): slot.layout for slot in engine.slots}
-    values, buffers, seen = {}, set(), set()
-    for key, tensor in unwrapped(model).state_dict(keep_vars=True).items():
-        if not isinstance(tensor, torch.Tensor):
-            raise ArgumentError(f"the model's {key} is not a tensor; leave it out of state_dict()")
-        if id(tensor) in seen or tensor.numel() == 0:
-            continue
-        seen.add(id(tensor))
-        name = plain_name(key)
-        layout = layouts.get(id(tensor)) or declared(engine.settings.layouts, name, tensor)
-        label = f"model/{name}{suffix_of(layout)}"
-        values[label] = Value(Holding.of(name, tensor, layout), local_of(tensor).detach())
-        if not isinstance(tensor, torch.nn.Parameter) and values[label].holding.mesh is None:
-            buffers.add(label)
-    return values, buffers
+class _Model:
+    """A model's state dict, sorted by how each entry is saved. Tied tensors count once."""
+
+    def __init__(self, engine: Engine, model: torch.nn.Module | None) -> None:
+        self.module = torch.nn.Module() if model is None else unwrapped(model)
+        self.values: dict[str, Value] = {}
+        self.buffers: set[str] = set()
+        # By label, the keys and values of what cannot be loaded in place, such as extra state.
+        self.others: dict[str, tuple[str, Any]] = {}
+        entries = self.module.state_dict(keep_vars=True)
+        live = {id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
+        layouts = {id(slot.param): slot.layout for slot in engine.slots}
+        seen = set()
+        for key, value in entries.items():
+            name = plain_name(key)
+            layout = layouts.get(id(value)) or declared(engine.settings.layouts, name, value)
+            label = f"model/{name}{suffix_of(layout)}"
+            if id(value) not in live:
+                self.others[label] = (key, value)
+            elif id(value) not in seen:
+                seen.add(id(value))
+                holding = Holding.of(name, value, layout)
+                self.values[label] = Value(holding, local_of(value).detach())
+                if not isinstance(value, torch.nn.Parameter) and holding.mesh is None:
+                    self.buffers.add(label)
 
 
 def _arrays(engine: Engine, values: dict[str, Value]) -> Any:
@@ -109,13 +117,22 @@ def _encode(contents: dict[str, Any]) -> bytes:
         _decode(buffer.getvalue())
     except pickle.UnpicklingError as error:
         raise ArgumentError(
-            f"extra and the groups must be readable by torch.load(weights_only=True): {error}"
+            f"extra and other plain values must be readable by torch.load(weights_only=True): {error}"
         ) from error
     return buffer.getvalue()
 
 
 def _decode(blob: bytes) -> Any:
     return torch.load(io.BytesIO(blob), map_location="cpu", weights_only=True)
+
+
+def _merged(engine: Engine, mine: dict[str, Any]) -> dict[str, Any]:
+    """Collective. On rank 0, the entries of all ranks, each from the lowest that has it."""
+    merged: dict[str, Any] = {}
+    for theirs in engine.world.gather(mine):
+        for key, value in theirs.items():
+            merged.setdefault(key, value)
+    return merged
 
 
 def save(
@@ -133,54 +150,65 @@ def save(
         if keep is not None and not 1 <= keep < 2**31:
             raise ArgumentError(f"keep is {keep}; it must be at least 1, or None to keep all")
         args = abi.SaveArgs(os.fsencode(directory), keep=keep or 0, stream=engine.stream)
-        values, buffers = ({}, set()) if model is None else _model_values(engine, model)
-        values |= _adamw_values(engine, state)
-        options = _options_by_name(engine, groups)
-        _encode(options)
+        parts = _Model(engine, model)
+        values = parts.values | _adamw_values(engine, state)
+        others = {label: value for label, (_, value) in parts.others.items()}
+        mine = _decode(_encode({"options": _options_by_name(engine, groups), "others": others}))
     # Buffers such as BatchNorm's differ between replicas. As under DDP, the lowest rank's count.
-    for name in buffers - world.claim(buffers):
+    for name in parts.buffers - world.claim(parts.buffers):
         del values[name]
-    for theirs in world.gather(options):
-        options.update({name: theirs[name] for name in sorted(theirs.keys() - options.keys())})
+    contents = {key: _merged(engine, entries) for key, entries in mine.items()}
     with world.together():
         arrays = _arrays(engine, values)
         args.arrays, args.array_count = arrays, len(arrays)
         if world.rank == 0:
-            blob = _encode({"options": options, "extra": extra})
+            blob = _encode({**contents, "extra": extra})
             args.blob, args.blob_bytes = blob, len(blob)
     call("checkpoint_save", engine.handle, args)
 
 
-def _read_blob(path: StrPath) -> tuple[bytes, Any]:
-    """The path of the one save that `path` means, and its contents."""
-    with _opened(path) as handle:
-        if not handle:
-            raise Error(f"{os.fspath(path)} holds no checkpoint", "file")
-        info = call("checkpoint_describe", handle)
-        blob = ctypes.create_string_buffer(info.blob_bytes)
-        call("checkpoint_read", handle, None, 0, blob, info.blob_bytes)
-        # A save from C has no blob, or one of its own kind.
-        ours = blob.raw.startswith(b"PK\3\4")
-        return info.path, _decode(blob.raw) if ours else {"options": {}, "extra": blob.raw or None}
+class Saved(NamedTuple):
+    """One save, and what its blob holds."""
+
+    path: bytes
+    options: dict[str, Group]
+    others: dict[str, Any]
+    extra: Any
+
+    @classmethod
+    def read(cls, path: StrPath) -> "Saved":
+        with _opened(path) as handle:
+            if not handle:
+                raise Error(f"{os.fspath(path)} holds no checkpoint", "file")
+            info = call("checkpoint_describe", handle)
+            blob = ctypes.create_string_buffer(info.blob_bytes)
+            call("checkpoint_read", handle, None, 0, blob, info.blob_bytes)
+            # A save from C has no blob, or one that is not torch.save's zip archive.
+            if not blob.raw.startswith(b"PK\3\4"):
+                return cls(info.path, {}, {}, blob.raw or None)
+            return cls(info.path, **_decode(blob.raw))
 
 
 def load(
     engine: Engine,
     groups: list[Group],
     state: adamw.State,
-    path: StrPath,
+    saved: Saved,
     model: torch.nn.Module | None,
     change_methods: bool,
-) -> Any:
-    """Collective. Returns the saved `extra`."""
+) -> None:
+    """Collective."""
     with engine.world.together():
-        save_path, contents = _read_blob(path)
-        values = {} if model is None else _model_values(engine, model)[0]
-        arrays = _arrays(engine, values | _adamw_values(engine, state))
-    args = abi.LoadArgs(save_path, arrays, len(arrays), None, 0, change_methods, engine.stream)
+        parts = _Model(engine, model)
+        arrays = _arrays(engine, parts.values | _adamw_values(engine, state))
+        if missing := parts.others.keys() - saved.others.keys():
+            raise Error(f"{os.fsdecode(saved.path)} has no {min(missing)}", "mismatch")
+    args = abi.LoadArgs(saved.path, arrays, len(arrays), None, 0, change_methods, engine.stream)
     call("checkpoint_load", engine.handle, args)
-    torch.autograd.graph.increment_version([value.local for value in values.values()])
+    torch.autograd.graph.increment_version([value.local for value in parts.values.values()])
+    if parts.others:
+        others = {key: saved.others[label] for label, (key, _) in parts.others.items()}
+        parts.module.load_state_dict(others, strict=False)
     for slot in engine.slots:
-        saved = contents["options"].get(slot.name, {})
-        groups[slot.group].update(item for item in saved.items() if item[0] not in STRUCTURE)
-    return contents["extra"]
+        options = saved.options.get(slot.name, {})
+        groups[slot.group].update(item for item in options.items() if item[0] not in STRUCTURE)

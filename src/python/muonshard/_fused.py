@@ -72,12 +72,14 @@ def split_of(name: str, module: nn.Module, outputs: int, inputs: int) -> Group:
     if name in _GATE_UP or family.startswith(_GATE_UP_IN.get(name, ())):
         if outputs % 2 or family == "JetMoeMoA":
             return {}
-        alternating = not getattr(module, "is_concatenated", True)
+        alternating = not getattr(module, "is_concatenated", family != "GptOssExperts")
         return {"split": 2, "interleaved": True} if alternating else {"split": 2}
     if name in ("in_proj_qkvz", "in_proj_ba", "in_proj_qkv") and hasattr(module, "num_v_heads"):
         return _delta_net(name, module)
     if name in _QKV:
         return _qkv(name, module, outputs, inputs)
+    if family == "DbrxExpertGLU":
+        return {"split": module.moe_num_experts}
     if name == "q_proj":
         return _gated_query(module, outputs)
     if name == "in_proj_weight" and outputs == 3 * inputs:

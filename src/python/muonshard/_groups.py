@@ -17,10 +17,10 @@ from ._options import ADAMW, GEOMETRY, Group, block_count
 _HEAD = re.compile(r"(.*_)?head|classifier|score|logits|unembed.*|embed_out|qa_outputs")
 _TABLE = re.compile(r"emb|token|(^|_)pos(_|$)|position|^(wte|wpe|A_log)$")
 _NORM = re.compile(r"Norm(\dd|Gated|$|[A-Z])")
-_ROUTER_CLASS = re.compile(r"Router|MoE.*Gat|Moe.*Gat|TopK.*Gat")
+_ROUTER_CLASS = re.compile(r"(Router|(Mo[Ee]|Top[Kk])\w*(Gate|Gating))$")
 _PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.original\d*$")
 # Experts stored as [inputs, outputs] without an `is_transposed` attribute to say so.
-_TRANSPOSED = ("Conv1D", "Llama4TextExperts", "AriaGroupedExpertsGemm")
+_TRANSPOSED = ("Conv1D", "GptOssExperts", "Llama4TextExperts", "AriaGroupedExpertsGemm")
 
 
 class Row(NamedTuple):

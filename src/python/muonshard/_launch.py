@@ -52,14 +52,13 @@ def world_of(process_group: dist.ProcessGroup | None) -> World:
     return _worlds.setdefault(group, World.over(group, timeout_ms_of(None)))
 
 
-def _leave(world: World, pid: int) -> None:
+def _leave(world: World, pid: int, mpi4py_finalizes: bool) -> None:
     """Lets the service ranks exit, unless this rank failed: then the launcher must end the job."""
     if os.getpid() != pid:
         return
-    failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1") and "pytest" not in sys.modules
-    if "mpi4py.MPI" not in sys.modules:
+    if not mpi4py_finalizes:
         call("world_destroy_at_exit", world.handle)
-    elif failed:
+    elif hasattr(sys, "last_value"):  # an exception was not caught
         # mpi4py would now wait in MPI_Finalize for ranks that wait for this one.
         sys.stdout.flush()
         sys.stderr.flush()
@@ -92,7 +91,7 @@ def _device_for(backend: str, local_rank: int) -> torch.device:
 
 
 def _join_mpi(world: World, backend: str) -> Ranks:
-    atexit.register(_leave, world, os.getpid())
+    atexit.register(_leave, world, os.getpid(), "mpi4py.MPI" in sys.modules)
     info = call("world_describe", world.handle)
     os.environ.update(
         RANK=str(info.rank),

@@ -292,7 +292,7 @@ class Muon(torch.optim.Optimizer):
             with torch.no_grad(), torch._C.DisableTorchFunction():
                 verdict = self._take_step(1 if scale is None else float(scale), bool(overflow))
         except Error as error:
-            if error.status == "mismatch" and ADVICE not in str(error):
+            if error.status == "mismatch" and "parameter '" in str(error):
                 error.args = (f"{error}. {ADVICE}",)
             raise
         self.skipped, self.grad_norm = verdict.skipped, verdict.grad_norm
@@ -445,9 +445,16 @@ class Muon(torch.optim.Optimizer):
         self, path: StrPath, model: torch.nn.Module | None = None, *, change_methods: bool = False
     ) -> Any:
         """Collective. Restores a save, or a directory's newest, in any layout. Returns `extra`."""
-        engine = self._current()
+        with self._joined().together():
+            saved = checkpoint.Saved.read(path)
+        params = (param for group in self.param_groups for param in group["params"])
+        # A parameter that was frozen after some steps has state in the save.
+        named = zip(self._full_names(), params, strict=True)
+        self._stateful |= {param for name, param in named if name in saved.options}
         self._consolidated = None
-        return checkpoint.load(engine, self.param_groups, self.state, path, model, change_methods)
+        engine = self._current()
+        checkpoint.load(engine, self.param_groups, self.state, saved, model, change_methods)
+        return saved.extra
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("defaults", "param_groups", "_settings", "_process_group")

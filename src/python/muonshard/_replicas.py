@@ -36,7 +36,7 @@ def check_equal_weights(world: World, slots: list[Slot]) -> None:
         mine = {
             (slot.name, *slot.holding.regions): _checksum(slot.weight())
             for slot in slots
-            if slot.holding.regions and not slot.distributed
+            if slot.holding.regions
         }
     first: dict[object, tuple[int, int]] = {}
     failure = None

@@ -120,7 +120,7 @@ class Slot:
             parameter.dims, parameter.shape = len(shape), shape
             parameter.weight_type = dtype_of(self.name, self.dtype)
             parameter.gradient_type = dtype_of(f"the gradient of {self.name}", self.gradient_dtype)
-            parameter.partial = partial and not self.distributed
+            parameter.partial = partial
             if self.holding.regions:
                 piece.weight = memory_of(region.of_local(self.weight()))
             pieces.append(piece)
