@@ -117,7 +117,7 @@ def _encode(contents: dict[str, Any]) -> bytes:
         _decode(buffer.getvalue())
     except pickle.UnpicklingError as error:
         raise ArgumentError(
-            f"extra and other plain values must be readable by torch.load(weights_only=True): {error}"
+            f"plain values such as extra must suit torch.load(weights_only=True): {error}"
         ) from error
     return buffer.getvalue()
 
