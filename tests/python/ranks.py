@@ -52,7 +52,8 @@ def on(count):
 
 def main(directory, device, *modules):
     ranks = muonshard.init("gloo" if device == "cpu" else None)
-    torch.set_default_device(ranks.device if device == "cuda" else None)
+    if device == "cuda":
+        torch.set_default_device(ranks.device)
     only = os.environ.get("ONLY_CHECK", "")
     for module in modules:
         for name, check in checks_of(module).items():
