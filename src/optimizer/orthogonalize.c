@@ -87,11 +87,14 @@ static muon_status make_room(muon_orthogonalizer *self, const muon_recipe *recip
   return MUON_OK;
 }
 
+static bool is_dense(const muon_tensor *tensor) {
+  return !tensor->strides[0] && !tensor->strides[1] && !tensor->strides[2];
+}
+
 static muon_view matrix_view(const muon_orthogonalize_args *args, const muon_tensor *tensor,
                              int64_t matrix) {
   const int64_t dense[3] = {args->rows * args->cols, args->cols, 1};
-  const int64_t *strides =
-      tensor->strides[0] || tensor->strides[1] || tensor->strides[2] ? tensor->strides : dense;
+  const int64_t *strides = is_dense(tensor) ? dense : tensor->strides;
   return (muon_view){(char *)tensor->data + matrix * strides[0] * muon_dtype_bytes(args->type),
                      args->type, strides[1], strides[2]};
 }
@@ -122,7 +125,11 @@ static muon_status check_arguments(const muon_orthogonalize_args *args) {
                "%ld matrices of %ld x %ld have more than %lld elements", args->count, args->rows,
                args->cols, MUON_MAX_ELEMENTS);
   MUON_REQUIRE(args->input.data && args->output.data, "the input or the output is NULL");
-  MUON_REQUIRE(args->input.data != args->output.data, "the output must not overlap the input");
+  /* Tensors with gaps may interleave, so only their first elements can be compared. */
+  const int64_t span =
+      is_dense(&args->input) && is_dense(&args->output) ? args->count * args->rows * args->cols : 1;
+  MUON_REQUIRE(labs((intptr_t)args->input.data - (intptr_t)args->output.data) >= span * bytes,
+               "the output must not overlap the input");
   MUON_REQUIRE(((uintptr_t)args->input.data | (uintptr_t)args->output.data) % (size_t)bytes == 0,
                "the input and the output must be aligned to their %ld-byte elements", bytes);
   const muon_view first = matrix_view(args, &args->output, 0);
