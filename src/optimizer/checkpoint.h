@@ -70,9 +70,9 @@ muon_status muon_mover_read(muon_mover *mover, const muon_file *file, int64_t of
 /* ---- Reading a save, on the threads and the device of an optimizer that may be NULL ---- */
 
 typedef enum muon_visit {
-  MUON_VISIT_TEST = 1, /* the checksum of every part that the items touch */
-  MUON_VISIT_FILL = 2,
-  MUON_VISIT_BOTH = MUON_VISIT_TEST | MUON_VISIT_FILL /* in one pass; only for whole tensors */
+  MUON_VISIT_TEST, /* the checksum of every part that the items touch */
+  MUON_VISIT_FILL,
+  MUON_VISIT_BOTH /* in one pass; only for whole tensors */
 } muon_visit;
 
 /* Refuses items that the save lacks, before it reads any. */

@@ -63,8 +63,9 @@ static const muon_claim *claim_at(const muon_bytes *list, int64_t offset) {
 }
 
 static muon_status merge(const muon_bytes *left, const muon_bytes *right, muon_bytes *merged) {
-  for (int64_t i = 0, j = 0; i < left->size || j < right->size;) {
+  for (int64_t i = 0, j = 0;;) {
     const muon_claim *a = claim_at(left, i), *b = claim_at(right, j);
+    if (!a && !b) return MUON_OK;
     const int order = a && b ? muon_claims_compare(a, b) : a ? -1 : 1;
     const muon_claim *next = order < 0 || (order == 0 && a->lot <= b->lot) ? a : b;
     if (order == 0) {
@@ -78,7 +79,6 @@ static muon_status merge(const muon_bytes *left, const muon_bytes *right, muon_b
     i += order <= 0 ? next->size : 0;
     j += order >= 0 ? next->size : 0;
   }
-  return MUON_OK;
 }
 
 muon_status muon_claims_merge(muon_bytes *total, const muon_bytes *part, void *context) {

@@ -124,8 +124,8 @@ static muon_status test(loading *l) {
 static muon_status undo(const loading *l, muon_status refusal) {
   muon_optimizer *optimizer = l->optimizer;
   if (!l->state_filled || !optimizer->state) return refusal;
-  const muon_status status =
-      optimizer->device->table->zero(optimizer->device, optimizer->state, optimizer->stats.state_bytes);
+  const muon_status status = optimizer->device->table->zero(optimizer->device, optimizer->state,
+                                                            optimizer->stats.state_bytes);
   optimizer->faulted |= status != MUON_OK;
   return status == MUON_OK ? refusal : status;
 }
@@ -160,9 +160,9 @@ static muon_status find(loading *l) {
 /* All that follows the call's first agreement. */
 static muon_status load(loading *l) {
   muon_optimizer *optimizer = l->optimizer;
-  MUON_TRY(muon_checkpoint_share_path(optimizer, MUON_CALL_LOAD,
-                                      optimizer->world->info.rank == 0 ? find(l) : MUON_OK,
-                                      l->checkpoint.path));
+  MUON_TRY(muon_checkpoint_share_path(
+      optimizer, MUON_CALL_LOAD, l->args && optimizer->world->info.rank == 0 ? find(l) : MUON_OK,
+      l->checkpoint.path));
   const muon_status verdict = muon_optimizer_agree(optimizer, MUON_CALL_LOAD, test(l), NULL, NULL);
   if (verdict != MUON_OK) return undo(l, verdict);
 

@@ -9,7 +9,8 @@
 #endif
 
 /* On the host a chunk stays in cache between its hash and its system call, and is long enough to
- * keep a disk busy. From a GPU each costs a wait, and all that a strided chunk spans must travel. */
+ * keep a disk busy. From a GPU each costs a wait, and all that a strided chunk spans must travel.
+ */
 enum { HOST_CHUNK_BYTES = 2 << 20, DEVICE_CHUNK_BYTES = 64 << 20 };
 
 /* Some elements in memory or in a file. Offsets and strides count bytes. */

@@ -153,22 +153,27 @@ static muon_status run_errand(const muon_safetensors *archive, const errand *e, 
   return MUON_OK;
 }
 
-/* Errands in one file. Threads share them, except that only one may talk to a GPU. */
+/* A test is a file's first read, which the kernel prefetches best for one thread. A later fill
+ * copies from the page cache, so threads share it, unless they would talk to a GPU. */
+static int count_threads(const muon_optimizer *optimizer, muon_visit visit, int64_t errands) {
+  if (visit != MUON_VISIT_FILL || !optimizer || optimizer->device->kind != MUON_DEVICE_CPU)
+    return 1;
+  return (int)muon_min(optimizer->device->threads, errands);
+}
+
 static muon_status run_in_file(const muon_safetensors *archive, const errand *list, int64_t count,
                                muon_visit visit, muon_optimizer *optimizer) {
-  const muon_device *device = optimizer ? optimizer->device : NULL;
-  const bool fill = visit & MUON_VISIT_FILL;
-  const bool shared = device && (!fill || device->kind == MUON_DEVICE_CPU);
   char *cause = muon_error_buffer();
   _Atomic muon_status status = MUON_OK;
-#pragma omp parallel num_threads(shared ? (int)muon_min(device->threads, count) : 1)
+#pragma omp parallel num_threads(count_threads(optimizer, visit, count))
   {
     muon_mover mover = {.optimizer = optimizer};
     char text[MUON_ERROR_BYTES];
     bool first_to_fail = false;
 #pragma omp for schedule(dynamic)
     for (int64_t i = 0; i < count; i++) {
-      if (status != MUON_OK || (!fill && i > 0 && list[i].part == list[i - 1].part)) continue;
+      const bool repeats = i > 0 && list[i].part == list[i - 1].part;
+      if (status != MUON_OK || (visit == MUON_VISIT_TEST && repeats)) continue;
       const muon_status mine = run_errand(archive, &list[i], visit, &mover);
       muon_status none = MUON_OK;
       if (mine == MUON_OK || !atomic_compare_exchange_strong(&status, &none, mine)) continue;
@@ -182,8 +187,8 @@ static muon_status run_in_file(const muon_safetensors *archive, const errand *li
 }
 
 /* One file is open at a time, since a save may have thousands. */
-static muon_status run_errands(const muon_checkpoint *checkpoint, muon_bytes *errands, muon_visit visit,
-                               muon_optimizer *optimizer) {
+static muon_status run_errands(const muon_checkpoint *checkpoint, muon_bytes *errands,
+                               muon_visit visit, muon_optimizer *optimizer) {
   errand *list = (errand *)errands->data;
   const int64_t count = errands->size / (int64_t)sizeof *list;
   muon_safetensors archive = {0};
@@ -192,14 +197,15 @@ static muon_status run_errands(const muon_checkpoint *checkpoint, muon_bytes *er
   for (int64_t first = 0, end = 0; status == MUON_OK && first < count; first = end) {
     while (end < count && list[end].part->rank == list[first].part->rank) end++;
     status = open_shelf(checkpoint, list[first].part->rank, &archive);
-    if (status == MUON_OK) status = run_in_file(&archive, list + first, end - first, visit, optimizer);
+    if (status == MUON_OK)
+      status = run_in_file(&archive, list + first, end - first, visit, optimizer);
   }
   muon_safetensors_close(&archive);
   return status;
 }
 
-muon_status muon_checkpoint_visit(const muon_checkpoint *checkpoint, const muon_items *items, muon_visit visit,
-                         muon_optimizer *optimizer) {
+muon_status muon_checkpoint_visit(const muon_checkpoint *checkpoint, const muon_items *items,
+                                  muon_visit visit, muon_optimizer *optimizer) {
   muon_bytes errands = {0};
   muon_status status = MUON_OK;
   for (int64_t i = 0; status == MUON_OK && i < items->count; i++)

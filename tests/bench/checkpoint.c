@@ -51,7 +51,8 @@ static void renew(void) {
   TRY(muon_optimizer_create(world, NULL, &piece, 1, &current));
 }
 
-static void time_side(const char *parent, bool is_plain, double seconds[KINDS][REPEATS], int repeat) {
+static void time_side(const char *parent, bool is_plain, double seconds[KINDS][REPEATS],
+                      int repeat) {
   char directory[PATH_MAX], save[PATH_MAX], path[PATH_MAX];
   TRY(muon_saves_draft(parent, directory));
   TRY(muon_saves_path(directory, 1, save));
@@ -94,7 +95,8 @@ int main(int argc, char **argv) {
     time_side(argv[1], side, seconds[side], run / 2);
   }
 
-  static const char *const names[] = {"save", "load, from disk", "load, from the page cache", "over live state, from disk", "over live state, cached"};
+  static const char *const names[] = {"save", "load, from disk", "load, from the page cache",
+                                      "over live state, from disk", "over live state, cached"};
   printf("%ld matrices of %ld x %ld, %.0f MB; GB/s, median (range) of %d\n", shape[0], shape[1],
          shape[2], (double)bytes / 1e6, REPEATS);
   printf("%-26s %20s %20s  ratio\n", "", "muonshard", "plain");

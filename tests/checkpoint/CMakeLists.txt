@@ -19,6 +19,11 @@ add_checkpoint_test(allocations allocations.c WRAP malloc calloc realloc posix_m
 add_executable(toy-trainer trainer.c)
 target_link_libraries(toy-trainer PRIVATE checkpoint_toy muon_core)
 
+# tests/fuzz links these by itself. Here they get the same warnings and lint as other code.
+file(GLOB fuzzers CONFIGURE_DEPENDS ../fuzz/*.c)
+add_library(fuzzers OBJECT ${fuzzers})
+target_link_libraries(fuzzers PRIVATE muon_core)
+
 # Adds a test that runs a script of the current folder with the build's bin folder.
 function(muon_add_script_test name script)
   add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/${script}

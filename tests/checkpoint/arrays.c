@@ -64,9 +64,10 @@ static void fill(const muon_array *a, uint64_t seed, unsigned char *memory) {
   for (int64_t i = 0; i < count; i++) {
     int64_t place = 0;
     uint64_t index = 0;
-    for (int64_t d = a->dims - 1, rest = i; d >= 0; rest /= a->box.extent[d--]) {
-      place += rest % a->box.extent[d] * a->tensor.strides[d];
-      index = index * a->shape[d] + a->box.offset[d] + rest % a->box.extent[d];
+    for (int64_t d = a->dims - 1, rest = i; d >= 0; rest /= muon_max(a->box.extent[d--], 1)) {
+      const int64_t along = rest % muon_max(a->box.extent[d], 1);
+      place += along * a->tensor.strides[d];
+      index = index * a->shape[d] + a->box.offset[d] + along;
     }
     const uint64_t bits = (index + seed) * 0x9e3779b97f4a7c15U;
     memcpy(memory + place * size, &bits, (size_t)size);
@@ -94,7 +95,8 @@ static muon_status round_trip(muon_world *world, void *context) {
     if (!t->load) memcpy(h->memory, h->expected, h->bytes);
   }
   toy model;
-  muon_status status = toy_create(world, &(toy_options){.device = t->device, .threads = 1 + t->seed % 3}, &model);
+  muon_status status = toy_create(
+      world, &(toy_options){.device = t->device, .threads = 1 + (int32_t)(t->seed % 3)}, &model);
   const muon_load_args load = {saves, arrays, .array_count = ARRAYS};
   const muon_save_args save = {saves, arrays, ARRAYS, .keep = 1};
   if (status == MUON_OK)

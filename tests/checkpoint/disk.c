@@ -116,7 +116,7 @@ Test(disk, that_fills_at_any_call_leaves_a_whole_save) {
 static muon_status load_twice(muon_world *world, void *context) {
   toy model;
   uint64_t before = 0, digest = 0;
-  MUON_TRY(toy_create(world, &(toy_options){0}, &model));
+  MUON_TRY(toy_create(world, &(toy_options){.threads = 2}, &model));
   MUON_TRY(toy_digest(&model, &before));
   const muon_status status = toy_load(&model, saves, false);
   if (status != MUON_OK) {
@@ -133,7 +133,7 @@ static muon_status load_twice(muon_world *world, void *context) {
 }
 
 Test(disk, that_fails_at_any_read_leaves_the_old_state_or_demands_another_load) {
-  uint64_t expected = run_ok((run){1, .steps = 1, .save = saves});
+  uint64_t expected = run_ok((run){1, 0, {.threads = 2}, .steps = 1, .save = saves});
   reads_fail = true;
   failure = EIO;
   int call = 0;

@@ -50,7 +50,7 @@ static void save_original(toy_options options) {
 
 static muon_status load_after(const char *damage) {
   shell("rm -r saves && cp -r original saves && %s", damage);
-  return load_with((toy_options){.threads = 2});
+  return load_with((toy_options){0});
 }
 
 Test(refusal, of_damaged_files) {

@@ -13,7 +13,7 @@ typedef struct {
   muon_device_kind device;
   bool delay;
   uint64_t seed;
-  int32_t threads; /* 0: 1 */
+  int32_t threads;                                   /* 0: 1 */
   void (*alter)(muon_piece *pieces, int64_t *count); /* optional */
 } toy_options;
 

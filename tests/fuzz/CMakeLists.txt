@@ -5,7 +5,6 @@ project(muonshard-fuzz LANGUAGES C)
 foreach(option CUDA MPI EXAMPLES)
   set(MUONSHARD_${option} OFF CACHE BOOL "")
 endforeach()
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-O1 -g1 -Wno-pass-failed
                     -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
 add_link_options(-fsanitize=fuzzer,address,undefined)
