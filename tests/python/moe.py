@@ -98,13 +98,9 @@ def alone():
 def assert_same_weights(model, reference):
     """In bits for matrices on the CPU. AdamW's kernel rounds a vector's tail in another way."""
     rows = muonshard.param_groups(reference).rows
-    for row, actual in zip(rows, weights_of(model), strict=True):
-        exact = row.options["algorithm"] == "muon" and actual.is_cpu
-        tolerance = 0 if exact else 1e-6 if actual.is_cpu else 1e-4
-        torch.testing.assert_close(
-            actual,
-            whole(row.param),
-            atol=tolerance,
-            rtol=0,
-            msg=lambda text, name=row.name: f"{name}: {text}",
-        )
+    for row, param in zip(rows, model.parameters(), strict=True):
+        expected = row.param if isinstance(row.param, DTensor) else laid_out_like(param, row.param)
+        pair = [t.to_local() if isinstance(t, DTensor) else t for t in (param, expected)]
+        exact = row.options["algorithm"] == "muon" and param.is_cpu
+        tolerance = 0 if exact else 1e-6 if param.is_cpu else 1e-4
+        assert torch.allclose(*(t.flatten() for t in pair), atol=tolerance, rtol=0), row.name

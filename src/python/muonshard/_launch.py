@@ -73,7 +73,9 @@ def _serve_store(world: World, one_node: bool) -> dist.Store:
     store, address = None, ""
     with world.together():
         if world.rank == 0:
-            host = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if one_node else socket.getfqdn())
+            host = os.environ.get("MASTER_ADDR") or (
+                "127.0.0.1" if one_node else socket.gethostname()
+            )
             port = int(os.environ.get("MASTER_PORT") or 0)
             store = dist.TCPStore(host, port, None, True, timeout, wait_for_workers=False)
             address = f"{host} {store.port}"
@@ -91,7 +93,6 @@ def _device_for(backend: str, local_rank: int) -> torch.device:
 
 
 def _join_mpi(world: World, backend: str) -> Ranks:
-    atexit.register(_leave, world, os.getpid(), "mpi4py.MPI" in sys.modules)
     info = call("world_describe", world.handle)
     os.environ.update(
         RANK=str(info.rank),
@@ -143,9 +144,9 @@ def init(backend: str | None = None, *, timeout: float | None = None) -> Ranks:
     timeout_ms = timeout_ms_of(timeout)
     if not dist.is_torchelastic_launched():
         world = World(create("world_create", abi.WorldOptions(timeout_ms=timeout_ms)), timeout_ms)
+        atexit.register(_leave, world, os.getpid(), "mpi4py.MPI" in sys.modules)
         if world.trainers + world.services > 1:
             _joined = _join_mpi(world, backend)
             return _joined
-        call("world_destroy_at_exit", world.handle)
     _joined = _join_environment(backend, timeout_ms)
     return _joined
