@@ -80,26 +80,42 @@ static muon_status measure_latency(survey *s) {
   return status;
 }
 
-/* The pass that applies an fp16 update to fp32 weights, on the bench's one thread or its GPU. */
-static muon_status measure_memory(survey *s) {
+/* Seconds per element, on the bench's one thread or its GPU, at the best of several passes. */
+static muon_status time_blend(const survey *s, const muon_region *region, double *pace) {
+  muon_device *device = s->bench->device;
+  *pace = INFINITY;
+  for (int pass = 0; pass < 8; pass++) {
+    const double start = muon_seconds();
+    MUON_TRY(device->table->blend(device, region, 1));
+    MUON_TRY(muon_bench_settle(s->bench));
+    *pace = fmin(*pace, (muon_seconds() - start) / (double)(region->rows * region->cols));
+  }
+  return MUON_OK;
+}
+
+/* Applies an fp16 update to fp32 weights, which moves 10 bytes per element, and to bf16 weights,
+ * which moves 6 and hashes. */
+static muon_status measure_passes(survey *s) {
   muon_device *device = s->bench->device;
   const int64_t cols = 4096, rows = 4 * muon_min(sample_elements(s), 64 << 20) / cols;
   char *memory;
   MUON_TRY(device->table->allocate(device, MUON_SPACE_DEVICE, 6 * rows * cols, (void **)&memory));
   MUON_TRY(device->table->zero(device, memory, 6 * rows * cols));
-  const muon_region region = {.rows = rows,
-                              .cols = cols,
-                              .from = {memory + 4 * rows * cols, MUON_F16, cols, 1},
-                              .to = {memory, MUON_F32, cols, 1},
-                              .from_scale = 1,
-                              .to_scale = 0.5F};
-  const int passes = 16;
-  MUON_TRY(muon_bench_settle(s->bench));
-  const double start = muon_seconds();
-  for (int pass = 0; pass < passes; pass++) MUON_TRY(device->table->blend(device, &region, 1));
-  MUON_TRY(muon_bench_settle(s->bench));
-  s->profile.memory_bytes_per_second =
-      (double)(10 * rows * cols * passes) / (muon_seconds() - start);
+  muon_region region = {.rows = rows,
+                        .cols = cols,
+                        .from = {memory + 4 * rows * cols, MUON_F16, cols, 1},
+                        .to = {memory, MUON_F32, cols, 1},
+                        .from_scale = 1,
+                        .to_scale = 0.5F,
+                        .index_row_stride = cols,
+                        .index_col_stride = 1};
+  double plain, hashed;
+  MUON_TRY(time_blend(s, &region, &plain));
+  region.to.type = MUON_BF16;
+  region.keyed = true;
+  MUON_TRY(time_blend(s, &region, &hashed));
+  s->profile.memory_bytes_per_second = 10 / plain;
+  s->profile.hashes_per_second = 1 / fmax(hashed - 0.6 * plain, hashed / 100);
   device->table->release(device, MUON_SPACE_DEVICE, memory);
   return MUON_OK;
 }
@@ -159,7 +175,7 @@ muon_status muon_bench_write_profile(const muon_bench *bench, const muon_scenari
   if (scenario->config.profile_path)
     MUON_TRY(muon_profile_read(scenario->config.profile_path, &s.profile));
   MUON_TRY(measure_latency(&s));
-  MUON_TRY(measure_memory(&s));
+  MUON_TRY(measure_passes(&s));
   double seconds = 0;
   for (int32_t i = 0; i < MUON_PROFILE_SIDES; i++) {
     if (largest_side ? muon_profile_side(i) > largest_side : seconds > LONGEST_STEP_SECONDS) break;

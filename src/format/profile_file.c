@@ -20,6 +20,7 @@ static const struct constant {
     CONSTANT(memory_bytes_per_second, 1e3, 1e21),
     CONSTANT(node_bytes_per_second, 1e3, 1e21),
     CONSTANT(network_bytes_per_second, 1e3, 1e21),
+    CONSTANT(hashes_per_second, 1e3, 1e21),
     CONSTANT(overlap, 0, 1),
     CONSTANT(latency_seconds, 0, 100),
     CONSTANT(batch_seconds, 0, 100),

@@ -150,20 +150,20 @@ muon_status muon_ledger_apply(muon_ledger *ledger, muon_change change) {
 
 /* ---- Time ---- */
 
-static double link_seconds(const muon_profile *profile, const int64_t bytes[MUON_REACHES]) {
-  return (double)bytes[MUON_NEAR] / profile->node_bytes_per_second +
-         (double)bytes[MUON_FAR] / profile->network_bytes_per_second;
+/* Links carry both directions at once. Between the CPUs of a node, though, a transfer is copying,
+ * and each end does half of it. */
+static double phase_seconds(const muon_profile *profile, const int64_t bytes[2][MUON_REACHES]) {
+  double sent = (double)bytes[MUON_SENT][MUON_NEAR] / profile->node_bytes_per_second;
+  double received = (double)bytes[MUON_RECEIVED][MUON_NEAR] / profile->node_bytes_per_second;
+  if (profile->device != MUON_DEVICE_CUDA) sent = received = (sent + received) / 2;
+  sent += (double)bytes[MUON_SENT][MUON_FAR] / profile->network_bytes_per_second;
+  received += (double)bytes[MUON_RECEIVED][MUON_FAR] / profile->network_bytes_per_second;
+  return sent + received > 0 ? larger(sent, received) + profile->latency_seconds : 0;
 }
 
-/* Links carry both directions at once, and the two phases take turns. */
 static double wire_seconds(const muon_profile *profile, const muon_burden *load) {
-  double total = 0;
-  for (int phase = MUON_GATHER; phase <= MUON_SCATTER; phase++) {
-    const double seconds = larger(link_seconds(profile, load->bytes[phase][MUON_SENT]),
-                                  link_seconds(profile, load->bytes[phase][MUON_RECEIVED]));
-    if (seconds > 0) total += seconds + profile->latency_seconds;
-  }
-  return total;
+  return phase_seconds(profile, load->bytes[MUON_GATHER]) +
+         phase_seconds(profile, load->bytes[MUON_SCATTER]);
 }
 
 static double step_seconds(const muon_ledger *ledger, int32_t rank, const muon_burden *load) {

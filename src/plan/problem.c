@@ -225,30 +225,38 @@ static double averaging_seconds(const muon_problem *problem, const muon_shard *s
          (one_node ? profile->node_bytes_per_second : profile->network_bytes_per_second);
 }
 
-static void add_chores(muon_problem *problem, const muon_entry *entry) {
+/* At rate 1. Replicas that should be equal are compared by checksum. */
+static muon_chores passes_over(const muon_profile *profile, const muon_parameter *parameter,
+                               const muon_shard *shard, double elements) {
+  const double byte = elements / profile->memory_bytes_per_second;
+  const double hash = elements / profile->hashes_per_second;
+  const bool compared = shard->holder_count > 1 && !parameter->partial;
+  const double apply = byte * (double)(2 * muon_dtype_bytes(parameter->weight_type) + 2) +
+                       (parameter->weight_type == MUON_F32 ? 0 : hash);
+  return (muon_chores){byte * (double)muon_dtype_bytes(parameter->gradient_type) +
+                           (compared ? hash : 0),
+                       parameter->cut == MUON_CUT_PASSIVE ? 0 : apply};
+}
+
+static void add_chores(muon_problem *problem, const muon_entry *entry, const muon_shard *shard) {
   const muon_parameter *parameter = &entry->parameter;
-  const bool passive = parameter->cut == MUON_CUT_PASSIVE;
-  const double pass = 1 / problem->args.profile->memory_bytes_per_second;
-  for (const muon_shard *shard = entry->shards; shard < entry->shards + entry->shard_count;
-       shard++) {
-    const double elements = (double)muon_box_elements(parameter->dims, &shard->box);
-    const double gradient = elements * (double)muon_dtype_bytes(parameter->gradient_type);
-    const double applied =
-        passive ? 0 : elements * (double)(2 * muon_dtype_bytes(parameter->weight_type) + 2);
-    const double averaging =
-        passive && entry->averaged ? averaging_seconds(problem, shard, gradient) : 0;
-    for (int32_t h = 0; h < shard->holder_count; h++) {
-      const int32_t rank = shard->holders[h].rank;
-      const double pace = pass / muon_problem_rate(problem, rank);
-      problem->chores[rank].measure_seconds += gradient * pace;
-      problem->chores[rank].other_seconds += applied * pace + averaging;
-    }
+  const double elements = (double)muon_box_elements(parameter->dims, &shard->box);
+  const muon_chores passes = passes_over(problem->args.profile, parameter, shard, elements);
+  const double bytes = elements * (double)muon_dtype_bytes(parameter->gradient_type);
+  const double averaging = parameter->cut == MUON_CUT_PASSIVE && entry->averaged
+                               ? averaging_seconds(problem, shard, bytes)
+                               : 0;
+  for (int32_t h = 0; h < shard->holder_count; h++) {
+    const int32_t rank = shard->holders[h].rank;
+    const double rate = muon_problem_rate(problem, rank);
+    problem->chores[rank].measure_seconds += passes.measure_seconds / rate;
+    problem->chores[rank].other_seconds += passes.other_seconds / rate + averaging;
   }
 }
 
 muon_status muon_problem_add(muon_problem *problem, const muon_entry *entry) {
   const muon_parameter *parameter = &entry->parameter;
-  add_chores(problem, entry);
+  for (int32_t s = 0; s < entry->shard_count; s++) add_chores(problem, entry, &entry->shards[s]);
   const int64_t stack = muon_parameter_stack(parameter), first = problem->matrix_count;
   if (stack == 0) return MUON_OK;
   const int32_t blocks = muon_parameter_blocks(parameter);

@@ -12,7 +12,7 @@
     .device = MUON_DEVICE_CUDA, .half_flops_per_second = (half_flops),                             \
     .full_flops_per_second = (half_flops) / 3, .memory_bytes_per_second = (memory_bytes),          \
     .node_bytes_per_second = (node_bytes), .network_bytes_per_second = (network_bytes),            \
-    .overlap = 0.9, .latency_seconds = 30e-6, .batch_seconds = 50e-6                               \
+    .hashes_per_second = 1e12, .overlap = 0.9, .latency_seconds = 30e-6, .batch_seconds = 50e-6    \
   }
 
 static const struct {
@@ -26,6 +26,7 @@ static const struct {
       .memory_bytes_per_second = 40e9,
       .node_bytes_per_second = 4e9,
       .network_bytes_per_second = 1.2e9,
+      .hashes_per_second = 2e9,
       .overlap = 0, /* MPI moves data only inside its calls, on the core that computes */
       .latency_seconds = 10e-6,
       .batch_seconds = 2e-6}},

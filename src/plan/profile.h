@@ -17,6 +17,7 @@ typedef struct muon_profile {
   double memory_bytes_per_second;
   double node_bytes_per_second;    /* one way, between two ranks of a node */
   double network_bytes_per_second; /* one way, for one rank, between nodes */
+  double hashes_per_second;        /* of elements, for a checksum or for stochastic rounding */
   double overlap;         /* the share of the shorter of transfers and arithmetic that is hidden */
   double latency_seconds; /* of one exchange */
   double batch_seconds;   /* of starting the matrices of one shape */

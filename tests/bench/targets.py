@@ -146,12 +146,17 @@ def prediction():
         ("a layer of OLMoE, EP 2", f"{MODELS}/olmoe-1b-7b.json --layers 1 --ep 2 --steps 1", 2, 0),
     ]
     with tempfile.TemporaryDirectory() as folder:
-        profile = f"{folder}/profile.json"
-        launch(f"--write-profile {profile} --method gram_ns --largest-side 1024", 2)
-        launch(f"--write-profile {profile} --profile {profile} --largest-side 2048", 2)
+        # Cores that compute at once slow each other, so each number of them has its profile.
+        one, two = f"{folder}/1.json", f"{folder}/2.json"
+        launch(f"--write-profile {two} --method gram_ns --largest-side 1024", 2)
+        launch(f"--write-profile {two} --profile {two} --largest-side 2048", 2)
+        launch(f"--write-profile {one} --profile {two} --largest-side 1024", 1)
         for name, arguments, trainers, services in cases:
-            step = bench(f"{arguments} --profile {profile}", trainers, services)
-            predicted, measured = step["predicted_seconds"], step["step_seconds"]
+            command = f"{arguments} --profile {folder}/{trainers}.json"
+            launches = 1 if "--layers" in arguments else ROUNDS
+            steps = [bench(command, trainers, services) for _ in range(launches)]
+            predicted = steps[0]["predicted_seconds"]
+            measured = statistics.median(step["step_seconds"] for step in steps)
             detail = f"{milliseconds(predicted)} against {milliseconds(measured)}"
             report(name, 100 * (predicted / measured - 1), -15, 15, "%", detail)
 
