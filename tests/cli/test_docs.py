@@ -1,3 +1,4 @@
+import os
 import re
 from pathlib import Path
 
@@ -13,4 +14,7 @@ def test_the_commands_of_a_page_run_and_print_what_it_shows(shell, page):
     assert blocks
     for commands, shown in blocks:
         printed = shell.output(commands)
-        assert not shown or printed == shown
+        if shown and os.environ.get("UPDATE_DOCS"):
+            (DOCS / page).write_text((DOCS / page).read_text().replace(shown, printed))
+        elif shown:
+            assert printed == shown, "if costs changed: UPDATE_DOCS=1 tests/cli/run build docs"
