@@ -6,6 +6,11 @@ if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
   return()
 endif()
 
+# A toolkit is often unknown to the loader. Libraries that are loaded already, as PyTorch's are, and
+# those on LD_LIBRARY_PATH still come first.
+set(CMAKE_INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+
 # The runtime is static, so that it cannot clash with the one that PyTorch brings.
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATH_SUFFIXES include)
 if(NCCL_INCLUDE_DIR)
@@ -44,4 +49,3 @@ file(GLOB sources CONFIGURE_DEPENDS *.c *.cu)
 muon_add_module(cuda ${sources})
 target_link_libraries(muon_cuda PRIVATE muon_hopper CUDA::cublasLt CUDA::cusolver m ${CMAKE_DL_LIBS})
 target_link_options(muon_cuda PRIVATE LINKER:--no-undefined)
-set_target_properties(muon_cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

@@ -1,6 +1,7 @@
 """orthogonalize() alone on one Kimi K2 pipeline stage, bf16 in and out, on a GPU."""
 
 import functools
+import gc
 from collections.abc import Callable
 
 import baselines
@@ -16,6 +17,7 @@ STAGE = [Case("experts", 216, 2048, 7168), Case("dense", 1, 7168, 18432)]
 
 def measure(inputs: str, methods: list[str], repeats: int) -> Row:
     torch.compiler.reset()
+    gc.collect()
     torch.cuda.empty_cache()
     stacks = [make_input(case, inputs, "cuda", torch.bfloat16) for case in STAGE]
     judges = [Judge(stack) for stack in stacks]

@@ -1,6 +1,7 @@
 """A whole optimizer step on one rank, with fp32 weights and gradients."""
 
 import functools
+import gc
 import importlib.util
 from collections.abc import Callable
 
@@ -67,6 +68,7 @@ def make_step(name: str, weight: Tensor, gradient: Tensor) -> Callable[[], objec
 
 def measure(case: Case, inputs: str, names: list[str], device: str, repeats: int) -> Row:
     torch.compiler.reset()  # or the limit on recompilations would stop the later shapes
+    gc.collect()
     torch.cuda.empty_cache()
     gradient = make_input(case, inputs, device)
     weight, judge = torch.empty_like(gradient), Judge(gradient)
