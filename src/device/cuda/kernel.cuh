@@ -21,9 +21,13 @@ static muon_status launch(const muon_device *device, void (*kernel)(Arguments), 
   if (shared_bytes > 0)
     MUON_CUDA_TRY(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-  void *pointers[] = {const_cast<Arguments *>(&arguments)};
-  MUON_CUDA_TRY(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), pointers, shared_bytes,
-                                 static_cast<cudaStream_t>(device->stream)));
+  const cudaLaunchConfig_t config = {dim3(blocks),
+                                     dim3(threads),
+                                     static_cast<size_t>(shared_bytes),
+                                     static_cast<cudaStream_t>(device->stream),
+                                     nullptr,
+                                     0};
+  MUON_CUDA_TRY(cudaLaunchKernelEx(&config, kernel, arguments));
   return MUON_OK;
 }
 

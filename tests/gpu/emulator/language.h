@@ -13,16 +13,16 @@
 #undef __launch_bounds__
 #define __shared__ static
 #define __launch_bounds__(...)
-#define cudaLaunchKernel launch_on_fibers
+#define cudaLaunchKernelEx launch_on_fibers
 #define cudaFuncSetAttribute(kernel, attribute, bytes)                                             \
   ((bytes) <= emulator::SHARED_BYTES ? cudaSuccess : cudaErrorInvalidValue)
 
 template <typename Arguments>
-cudaError_t launch_on_fibers(void (*kernel)(Arguments), dim3 grid, dim3 block, void **pointers,
-                             size_t, cudaStream_t stream) {
+cudaError_t launch_on_fibers(const cudaLaunchConfig_t *config, void (*kernel)(Arguments),
+                             const Arguments &arguments) {
   static_assert(sizeof(Arguments) <= 32764);
-  emulator::enqueue(stream, [=, arguments = *static_cast<Arguments *>(pointers[0])] {
-    emulator::run_grid(grid.x, block.x, [&] { kernel(arguments); });
+  emulator::enqueue(config->stream, [=, blocks = config->gridDim.x, threads = config->blockDim.x] {
+    emulator::run_grid(blocks, threads, [&] { kernel(arguments); });
     return true;
   });
   return cudaSuccess;
