@@ -1,6 +1,6 @@
 /* A GPU runs a batch as stacks, and repairs flagged matrices when the batch is finished. The CPU
  * gives each thread one matrix at a time, from momentum to repair, so that it stays in cache. */
-#include "method/frame.h"
+#include "method/rational.h"
 
 enum { REDONE = 1, DROPPED = 2 };
 

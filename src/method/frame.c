@@ -1,15 +1,17 @@
 #include "method/frame.h"
+#include "method/rational.h"
 
 muon_dtype muon_recipe_type(const muon_recipe *recipe) {
   const int64_t n = muon_min(recipe->rows, recipe->cols);
   if (recipe->method == MUON_METHOD_STREAMING_POWER) return MUON_F32;
-  /* 16-bit products would spoil a tighter band than the default. */
-  if (muon_recipe_polishes(recipe)) return MUON_F32;
-  /* Rounding errors average out over n directions, so small matrices leave the band first. */
-  if (recipe->device != MUON_DEVICE_CPU) return n > 64 ? MUON_F16 : MUON_F32;
+  if (recipe->device != MUON_DEVICE_CPU) {
+    const bool fraction = recipe->method == MUON_METHOD_GRAM_RATIONAL && !muon_is_halley(recipe);
+    return n > MUON_SMALL_SIDE && !fraction ? MUON_F16 : MUON_F32;
+  }
   /* Below this size, bf16 saves no more than its correction costs. */
   const bool large = n >= 256 && recipe->rows * recipe->cols >= INT64_C(256) * 1024;
-  return recipe->method == MUON_METHOD_GRAM_RATIONAL && large ? MUON_BF16 : MUON_F32;
+  const bool fraction = recipe->method == MUON_METHOD_GRAM_RATIONAL && !muon_is_polished(recipe);
+  return fraction && large ? MUON_BF16 : MUON_F32;
 }
 
 typedef struct arena {
@@ -75,7 +77,7 @@ muon_footprint muon_frame_place(muon_device *device, const muon_recipe *recipe, 
     frame->values = take_stack(frame, &passing, MUON_F32, 1, n);
   }
   frame->y = take_x(frame, &passing, type, 0);
-  if (muon_recipe_polishes(recipe)) frame->z = take_x(frame, &passing, type, 0);
+  if (muon_is_polished(recipe)) frame->z = take_x(frame, &passing, type, 0);
   frame->work.spare_bytes = algebra->spare_bytes(
       device, count, n, muon_max(recipe->rows, recipe->cols), type == MUON_F32);
   frame->work.spare = take(&passing, frame->work.spare_bytes);
@@ -119,12 +121,27 @@ muon_status muon_multiply(const muon_frame *frame, muon_product product) {
   return muon_frame_algebra(frame)->product(&frame->work, &product);
 }
 
+muon_status muon_plain(const muon_frame *frame, muon_stack d, muon_stack a, muon_stack b) {
+  return muon_multiply(frame, (muon_product){.d = d, .alpha = 1, .a = a, .b = b});
+}
+
+muon_status muon_symmetric(const muon_frame *frame, muon_stack d, float alpha, muon_stack a,
+                           muon_stack b, muon_sum sum) {
+  return muon_multiply(
+      frame,
+      (muon_product){
+          .d = d, .alpha = alpha, .a = a, .b = b, .sum = sum, .d_fill = MUON_FILL_SYMMETRIC});
+}
+
 muon_status muon_combine(const muon_frame *frame, muon_stack d, muon_sum sum) {
   return muon_frame_algebra(frame)->combine(&frame->work, &d, &sum, 0);
 }
 
+/* No element passes the spectral norm, which Newton-Schulz steps keep under 2. */
+#define X_BOUND (2 * MUON_X_NORM)
+
 muon_status muon_gram(const muon_frame *frame, muon_stack g, muon_stack x) {
-  const float bound = muon_frame_bound(frame, MUON_X_NORM);
+  const float bound = muon_frame_bound(frame, X_BOUND);
   return muon_multiply(frame, (muon_product){.d = g,
                                              .alpha = 1 / (MUON_X_NORM * MUON_X_NORM),
                                              .a = x,
@@ -137,11 +154,12 @@ muon_status muon_gram(const muon_frame *frame, muon_stack g, muon_stack x) {
 
 muon_status muon_deliver(const muon_frame *frame, muon_stack q, float q_bound, muon_stack x,
                          muon_stack staging) {
-  return muon_multiply(frame, (muon_product){.d = staging,
-                                             .alpha = 1 / MUON_X_NORM,
-                                             .a = q,
-                                             .b = x,
-                                             .a_bound = muon_frame_bound(frame, q_bound),
-                                             .b_bound = muon_frame_bound(frame, MUON_X_NORM),
-                                             .deliver = true});
+  return muon_multiply(frame,
+                       (muon_product){.d = staging,
+                                      .alpha = 1 / MUON_X_NORM,
+                                      .a = q,
+                                      .b = x,
+                                      .a_bound = muon_frame_bound(frame, q_bound),
+                                      .b_bound = muon_frame_bound(frame, q_bound ? X_BOUND : 0),
+                                      .deliver = true});
 }

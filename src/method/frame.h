@@ -13,6 +13,9 @@
 #define MUON_RANK 32
 #define MUON_PROBES 16
 
+/* Rounding errors average out over n directions, so up to this n everything is true fp32. */
+#define MUON_SMALL_SIDE 64
+
 #define MUON_SQUARES 5
 #define MUON_THINS 3
 
@@ -53,10 +56,9 @@ static inline const muon_algebra *muon_frame_algebra(const muon_frame *frame) {
   return frame->work.device->table->algebra;
 }
 
-/* A bound for an fp32 operand. Only streaming_power uses fp32 throughout for reasons other than
- * the last bits, and gains from split products. */
+/* A bound lets a GPU split an fp32 operand into halves. Small matrices need the last bits more. */
 static inline float muon_frame_bound(const muon_frame *frame, float bound) {
-  return frame->recipe->method == MUON_METHOD_STREAMING_POWER && frame->n > 64 ? bound : 0;
+  return frame->n > MUON_SMALL_SIDE ? bound : 0;
 }
 
 static inline muon_stack muon_transposed(muon_stack stack) {
@@ -77,6 +79,10 @@ static inline muon_stack muon_block(muon_stack stack, int64_t row, int64_t col, 
   return stack;
 }
 
+static inline muon_stack muon_columns(muon_stack stack, int64_t first, int64_t count) {
+  return muon_block(stack, 0, first, stack.rows, count);
+}
+
 /* The same memory, holding a type that is no wider. */
 static inline muon_stack muon_retyped(muon_stack stack, muon_dtype type) {
   const int64_t ratio = muon_dtype_bytes(stack.type) / muon_dtype_bytes(type);
@@ -88,6 +94,11 @@ static inline muon_stack muon_retyped(muon_stack stack, muon_dtype type) {
 
 /* Also takes a transposed output, if there are no terms. */
 muon_status muon_multiply(const muon_frame *frame, muon_product product);
+/* d = a b */
+muon_status muon_plain(const muon_frame *frame, muon_stack d, muon_stack a, muon_stack b);
+/* d = alpha a b + sum, where that is symmetric */
+muon_status muon_symmetric(const muon_frame *frame, muon_stack d, float alpha, muon_stack a,
+                           muon_stack b, muon_sum sum);
 muon_status muon_combine(const muon_frame *frame, muon_stack d, muon_sum sum);
 
 /* g = X X^T, for X of norm 1. */
@@ -105,7 +116,7 @@ muon_status muon_clear_triangle(const muon_frame *frame, muon_stack t);
 muon_status muon_inverse_cholesky(const muon_frame *frame, muon_stack s, float shift, muon_stack a,
                                   muon_stack t);
 
-/* ---- The methods ----
+/* ---- The methods; rational.h has the third ----
  *
  * `run` queues a batch whose X is prepared. `repair` is given one matrix and the flags that `run`
  * left, and may wait for the device. */
@@ -115,15 +126,6 @@ muon_status muon_ns_run(const muon_frame *frame);
 muon_status muon_ns_polish(const muon_frame *frame, muon_stack x, muon_stack staging);
 /* Refuses coefficients that diverge. */
 muon_status muon_ns_place_restarts(muon_recipe *recipe);
-
-/* Whether gram_rational ends with a Newton-Schulz step. More poles would be cheaper, but they would
- * only approximate the inverse root of a rounded G more closely, while this step corrects G too. */
-bool muon_recipe_polishes(const muon_recipe *recipe);
-/* Sets `rejected`, and delivers nothing, if the CPU finds that 16 bits are too few for this X. */
-muon_status muon_rational_run(const muon_frame *frame, bool *rejected);
-/* update = q X with q in 16 bits; see correction.c. It overwrites the last two squares. */
-muon_status muon_corrected_deliver(const muon_frame *frame, muon_stack g, muon_stack q,
-                                   bool *rejected);
 
 muon_status muon_streaming_run(const muon_frame *frame);
 muon_status muon_streaming_repair(const muon_frame *frame, int32_t flags, bool *redone);

@@ -8,12 +8,7 @@
 /* d = alpha a b + beta c + identity I */
 static muon_status symmetric(const muon_frame *frame, muon_stack d, float alpha, muon_stack a,
                              muon_stack b, float beta, muon_stack c, float identity) {
-  return muon_multiply(frame, (muon_product){.d = d,
-                                             .alpha = alpha,
-                                             .a = a,
-                                             .b = b,
-                                             .sum = {.terms = {{beta, c}}, .identity = identity},
-                                             .d_fill = MUON_FILL_SYMMETRIC});
+  return muon_symmetric(frame, d, alpha, a, b, (muon_sum){{{beta, c}}, identity});
 }
 
 /* Steps [first, end). `a` stays out of Z, where rounding would lose the rest against it. */
@@ -66,7 +61,7 @@ muon_status muon_ns_run(const muon_frame *frame) {
     muon_stack q;
     MUON_TRY(run_segment(frame, x, first, end, &q));
     if (end == recipe->steps) return muon_deliver(frame, q, 0, x, y);
-    MUON_TRY(muon_multiply(frame, (muon_product){.d = y, .alpha = 1, .a = q, .b = x}));
+    MUON_TRY(muon_plain(frame, y, q, x));
     const muon_stack old = x;
     x = y;
     y = old;

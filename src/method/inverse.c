@@ -63,7 +63,7 @@ static muon_status factor(const muon_frame *frame, muon_stack s, float shift, mu
 
 muon_status muon_inverse_cholesky(const muon_frame *frame, muon_stack s, float shift, muon_stack a,
                                   muon_stack t) {
-  return factor(frame, s, shift, a, t, shift > 0 ? 2 / sqrtf(shift) : 0);
+  return factor(frame, s, shift, a, t, shift > 0 ? muon_frame_bound(frame, 2 / sqrtf(shift)) : 0);
 }
 
 muon_status muon_clear_triangle(const muon_frame *frame, muon_stack t) {

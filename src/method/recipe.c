@@ -1,6 +1,5 @@
 /* From options to a recipe, and what a recipe costs. */
-#include "method/fractions.h"
-#include "method/frame.h"
+#include "method/rational.h"
 
 #include <math.h>
 #include <string.h>
@@ -38,12 +37,6 @@ static const float polar_express[][3] = {
     {1.875F, -1.25F, 0.375F}};
 #define DEFAULT_STEPS 5
 
-/* Three poles, or on a GPU, where an inverse costs three times its FLOPs, two. */
-#define CPU_TOLERANCE 0.05F
-#define GPU_TOLERANCE 0.12F
-/* A classical step takes a distance d from 1 to 2.5 d^3. */
-#define TIGHTEST 0.001F
-
 static muon_status check_options(const muon_method_options *o) {
   MUON_REQUIRE(muon_method_name(o->method), "the method is %d, which does not exist",
                (int)o->method);
@@ -58,8 +51,8 @@ static muon_status check_options(const muon_method_options *o) {
     MUON_REQUIRE(isfinite(o->coefficients[i]), "a coefficient of Newton-Schulz step %d is %g",
                  i / 3 + 1, o->coefficients[i]);
   }
-  MUON_REQUIRE(o->tolerance == 0 || (o->tolerance >= TIGHTEST && o->tolerance < 1),
-               "the tolerance is %g; it must be in [%g, 1)", o->tolerance, TIGHTEST);
+  MUON_REQUIRE(o->tolerance == 0 || (o->tolerance >= MUON_POLISHED_TOLERANCE && o->tolerance < 1),
+               "the tolerance is %g; it must be in [%g, 1)", o->tolerance, MUON_POLISHED_TOLERANCE);
   const float argument = o->spectral_argument;
   switch (o->spectral) {
   case MUON_SPECTRAL_SIGN:
@@ -106,13 +99,22 @@ static muon_status set_steps(const muon_method_options *o, muon_recipe *recipe) 
   const int32_t given = o->coefficient_count;
   const int32_t count = given ? given : (int32_t)(sizeof polar_express / sizeof *polar_express);
   recipe->steps = o->steps ? o->steps : given ? given : DEFAULT_STEPS;
-  if (muon_recipe_polishes(recipe)) recipe->steps = count;
+  if (muon_is_polished(recipe)) recipe->steps = count;
   for (int32_t i = 0; i < recipe->steps; i++) {
     const int64_t at = muon_min(i, count - 1);
     memcpy(recipe->coefficients[i], given ? o->coefficients + 3 * at : polar_express[at],
            sizeof recipe->coefficients[i]);
   }
   return muon_ns_place_restarts(recipe);
+}
+
+/* The tolerance of the fastest form of gram_rational that meets the one asked for. */
+static float choose_form(const muon_recipe *recipe, float asked) {
+  const bool fp16 =
+      recipe->device != MUON_DEVICE_CPU && muon_min(recipe->rows, recipe->cols) > MUON_SMALL_SIDE;
+  if (fp16 && muon_halley_constants.tolerance <= asked) return muon_halley_constants.tolerance;
+  return muon_fraction_constants.tolerance <= asked ? muon_fraction_constants.tolerance
+                                                    : MUON_POLISHED_TOLERANCE;
 }
 
 muon_status muon_recipe_resolve(const muon_method_options *options, muon_device_kind device,
@@ -132,10 +134,7 @@ muon_status muon_recipe_resolve(const muon_method_options *options, muon_device_
   recipe->spectral_argument = options->spectral_argument;
   if (recipe->method == MUON_METHOD_STREAMING_POWER) return MUON_OK;
   if (recipe->method == MUON_METHOD_GRAM_RATIONAL) {
-    const float usual = device == MUON_DEVICE_CPU ? CPU_TOLERANCE : GPU_TOLERANCE;
-    const float asked = options->tolerance ? options->tolerance : usual;
-    const float reached = muon_fraction_find(asked)->tolerance;
-    recipe->tolerance = reached <= asked ? reached : TIGHTEST;
+    recipe->tolerance = choose_form(recipe, options->tolerance != 0 ? options->tolerance : 1);
   }
   /* gram_rational keeps Polar Express's steps for its fallback. */
   return set_steps(options, recipe);
@@ -147,11 +146,10 @@ muon_flops muon_recipe_flops(const muon_recipe *recipe) {
   const double pass = 3 * n * (double)recipe->rows * (double)recipe->cols; /* X X^T and Q X */
   const bool half = muon_recipe_type(recipe) != MUON_F32;
   if (recipe->method == MUON_METHOD_STREAMING_POWER) return (muon_flops){pass + 31 * square / 3, 0};
+  if (muon_is_halley(recipe)) return (muon_flops){pass + 5 * square, pass + 13 * square / 3};
   if (recipe->method == MUON_METHOD_GRAM_RATIONAL) {
-    const muon_fraction *f = muon_fraction_find(recipe->tolerance);
-    const double products = pass + (f->polynomial[2] != 0 ? square : 0);
-    const double polish = muon_recipe_polishes(recipe) ? pass + square : 0;
-    return (muon_flops){products + f->pole_count * square + polish, half ? products : 0};
+    const double polish = muon_is_polished(recipe) ? pass + square : 0;
+    return (muon_flops){pass + MUON_POLES * square + polish, half ? pass : 0};
   }
   double total = 0;
   for (int32_t i = 0; i < recipe->steps; i++) {

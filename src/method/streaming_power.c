@@ -65,12 +65,8 @@ static muon_status apply_gram(const muon_frame *frame) {
 static muon_status divide(const muon_frame *frame, muon_stack to, muon_stack left,
                           muon_stack from) {
   const muon_stack *m = frame->squares;
-  MUON_TRY(muon_multiply(frame, (muon_product){.d = m[S],
-                                               .alpha = 1,
-                                               .a = muon_transposed(left),
-                                               .b = from,
-                                               .sum.identity = LEAST_PIVOT,
-                                               .d_fill = MUON_FILL_SYMMETRIC}));
+  MUON_TRY(muon_symmetric(frame, m[S], 1, muon_transposed(left), from,
+                          (muon_sum){.identity = LEAST_PIVOT}));
   MUON_TRY(muon_frame_algebra(frame)->shift(&frame->work, &m[S], SHIFT));
   MUON_TRY(muon_inverse_cholesky(frame, m[S], 0, m[S], m[T]));
   return muon_multiply(

@@ -43,18 +43,20 @@ Test(recipe, costs_follow_the_formulas) {
     muon_device_kind device;
     double total;
     double half;
-  } costs[] = {
-      {{.method = MUON_METHOD_NEWTON_SCHULZ}, MUON_DEVICE_CPU, 15 * alpha + 5, 0},
-      {{.method = MUON_METHOD_GRAM_NS}, MUON_DEVICE_CPU, 6 * alpha + 14, 0},
-      {{.method = MUON_METHOD_GRAM_NS}, MUON_DEVICE_CUDA, 6 * alpha + 15, 6 * alpha + 15},
-      {{.method = MUON_METHOD_GRAM_RATIONAL}, MUON_DEVICE_CPU, 3 * alpha + 3, 3 * alpha},
-      {{.method = MUON_METHOD_GRAM_RATIONAL}, MUON_DEVICE_CUDA, 3 * alpha + 3, 3 * alpha + 1},
-      {{.tolerance = 0.01F}, MUON_DEVICE_CPU, 6 * alpha + 4, 0}};
+  } costs[] = {{{.method = MUON_METHOD_NEWTON_SCHULZ}, MUON_DEVICE_CPU, 15 * alpha + 5, 0},
+               {{.method = MUON_METHOD_GRAM_NS}, MUON_DEVICE_CPU, 6 * alpha + 14, 0},
+               {{.method = MUON_METHOD_GRAM_NS}, MUON_DEVICE_CUDA, 6 * alpha + 15, 6 * alpha + 15},
+               {{.method = MUON_METHOD_GRAM_RATIONAL}, MUON_DEVICE_CPU, 3 * alpha + 3, 3 * alpha},
+               {{.method = MUON_METHOD_GRAM_RATIONAL},
+                MUON_DEVICE_CUDA,
+                3 * alpha + 5,
+                3 * alpha + 13 / 3.0},
+               {{.tolerance = 0.01F}, MUON_DEVICE_CPU, 6 * alpha + 4, 0}};
   for (int64_t i = 0; i < COUNT_OF(costs); i++) {
     const muon_recipe recipe = resolved(costs[i].options, costs[i].device);
     const muon_flops flops = muon_recipe_flops(&recipe);
-    cr_expect(flops.total == 1e9 * costs[i].total && flops.half == 1e9 * costs[i].half, "row %ld",
-              i);
+    cr_expect(flops.total == 1e9 * costs[i].total && fabs(flops.half - 1e9 * costs[i].half) < 1,
+              "row %ld", i);
   }
 }
 

@@ -1,15 +1,21 @@
 /* Each method against its own function of the singular values, in float64. */
 #include "harness.h"
-#include "method/fractions.h"
+#include "method/rational.h"
 
 #include <math.h>
 
 static const int64_t shapes[][2] = {{1, 1},   {1, 7},    {7, 1},     {4, 12},     {9, 17},
                                     {64, 64}, {65, 200}, {203, 131}, {257, 1030}, {1030, 257}};
 
+static double halley_value(double s) {
+  const muon_halley k = muon_halley_constants;
+  const double y = s * (k.u + k.v * k.shift / (s * s + k.shift));
+  return k.p[0] * y + k.p[1] * pow(y, 3) + k.p[2] * pow(y, 5) + k.p[3] * pow(y, 7);
+}
+
 static double expected_value(const muon_recipe *recipe, double value) {
   if (recipe->method != MUON_METHOD_GRAM_RATIONAL) return newton_schulz_value(recipe, value);
-  return value * muon_fraction_gain(muon_fraction_find(recipe->tolerance), value);
+  return muon_is_halley(recipe) ? halley_value(value) : value * muon_fraction_gain(value);
 }
 
 static void expect_reference(muon_device *device, muon_method_options options, matrix x,
@@ -56,18 +62,16 @@ ON_EACH_DEVICE(jordan_steps_give_the_known_values_in_a_padded_matrix) {
   }
 }
 
-Test(fractions, stay_within_their_tolerances) {
-  const float tolerances[] = {0.12F, 0.05F};
-  for (int64_t i = 0; i < COUNT_OF(tolerances); i++) {
-    const muon_fraction *f = muon_fraction_find(tolerances[i]);
-    double worst = 0;
-    for (int step = 0; step <= 10000; step++) {
-      const double s = pow(MUON_FRACTION_LOW, step / 1e4);
-      worst = fmax(worst, fabs(s * muon_fraction_gain(f, s) - 1));
-    }
-    cr_expect(worst <= f->tolerance && worst > f->tolerance - 0.002 &&
-              f->tolerance <= tolerances[i]);
+Test(constants, reach_their_tolerances) {
+  double fraction = 0;
+  double halley = 0;
+  for (int step = 0; step <= 10000; step++) {
+    const double s = pow(MUON_RATIONAL_LOW, step / 1e4);
+    fraction = fmax(fraction, fabs(s * muon_fraction_gain(s) - 1));
+    halley = fmax(halley, fabs(halley_value(s) - 1));
   }
+  cr_expect(fabs(muon_fraction_constants.tolerance - fraction - 0.001) <= 0.001, "%g", fraction);
+  cr_expect(fabs(muon_halley_constants.tolerance - halley - 0.001) <= 0.001, "%g", halley);
 }
 
 ON_EACH_DEVICE(a_tight_tolerance_holds_for_every_singular_value) {
@@ -75,7 +79,7 @@ ON_EACH_DEVICE(a_tight_tolerance_holds_for_every_singular_value) {
   for (int i = 0; i < 130; i++) values[i] = i ? 0.2 * pow(0.963, i) : 1;
   const matrix x = with_spectrum(300, 130, values, 130);
   const svd input = matrix_svd(x);
-  cr_assert(input.values[129] > MUON_FRACTION_LOW && input.values[129] < 1.1 * MUON_FRACTION_LOW);
+  cr_assert(input.values[129] > MUON_RATIONAL_LOW && input.values[129] < 1.1 * MUON_RATIONAL_LOW);
   const matrix update = run_method(device, (muon_method_options){.tolerance = 0.001F}, x);
   const matrix polar = matrix_product(input.left, input.right);
   cr_expect(matrix_spectral_norm(matrix_sum(1, update, -1, polar)) < 0.001);

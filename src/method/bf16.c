@@ -1,0 +1,101 @@
+/* gram_rational's last product on a CPU that multiplies bf16 twice as fast as fp32. Eight bits are
+ * not enough for every X, so this looks at G and Q first, which only a CPU can do without waiting.
+ */
+#include "method/rational.h"
+
+#include <math.h>
+
+/* Rounding X adds noise of this norm, which Q multiplies by up to 850 on the directions that the
+ * band counts. However the noise is laid out, MANY directions dilute it to an error of 0.15. FEW do
+ * if the rows that hold most of it pass little on. */
+#define X_NOISE 1.7e-3
+#define MANY 96
+#define FEW 40
+#define MOST_X_NOISE 0.15
+#define MOST_Q_NOISE 0.125
+
+/* A singular value above 1e-3 makes u = 1 - gain / gain(0) exceed u0, and the others add nothing
+ * positive to the trace of u (u - u0) / (1 - u0), so that is a lower bound on their number. */
+static bool x_may_be_rounded(muon_stack g, muon_stack q) {
+  double trace = 0;
+  double squares = 0;
+  double worst = 0;
+  double total = 0;
+  const double top = muon_fraction_gain(0);
+  const double u0 = 1 - muon_fraction_gain(1e-3) / top;
+  for (int64_t i = 0; i < q.rows; i++) {
+    const float *row = (const float *)q.data + i * q.ld;
+    float sums[32] = {0};
+    for (int64_t j = 0; j < q.cols; j += 32) {
+      for (int64_t k = 0; k < muon_min(32, q.cols - j); k++) sums[k] += row[j + k] * row[j + k];
+    }
+    double sum = 0;
+    for (int k = 0; k < 32; k++) sum += sums[k];
+    trace += row[i];
+    squares += sum;
+    /* On those directions, gain^2 is at most gain (gain(0) - gain) (1 - u0) / u0. */
+    const double counted = fmin(sum, (top * row[i] - sum) * (1 - u0) / u0);
+    const double noise = counted * ((const float *)g.data)[i * (g.ld + 1)];
+    worst = fmax(worst, noise);
+    total += noise;
+  }
+  const double u = (double)q.rows - trace / top;
+  const double uu = (double)q.rows - 2 * trace / top + squares / (top * top);
+  const double directions = (uu - u0 * u) / (1 - u0);
+  return directions >= MANY ||
+         (directions >= FEW && X_NOISE * sqrt(fmin(worst, total / directions)) <= MOST_X_NOISE);
+}
+
+/* Estimates the typical singular value of F = E (I - P P^T) X: the root of the sum of their fourth
+ * powers over the sum of their squares. For random signs Z, those sums are the mean square of
+ * Z^T F F^T Z off its diagonal and the mean on it. `pz` is [P | Z], and `e_pz` is E times that. */
+static muon_status noise_from_q(const muon_frame *frame, muon_stack g, muon_stack pz,
+                                muon_stack e_pz, double *noise) {
+  const muon_stack p = muon_columns(pz, 0, MUON_RANK);
+  const muon_stack ez = muon_columns(e_pz, MUON_RANK, MUON_PROBES);
+  const muon_stack a = muon_columns(frame->thins[0], 0, MUON_PROBES);
+  const muon_stack ga = muon_columns(frame->thins[0], MUON_PROBES, MUON_PROBES);
+  const muon_stack pez =
+      muon_retyped(muon_block(frame->thins[0], 0, 2 * MUON_PROBES, MUON_RANK, MUON_PROBES), p.type);
+  const muon_stack k = muon_block(frame->thins[0], 0, 2 * MUON_PROBES, MUON_PROBES, MUON_PROBES);
+  MUON_TRY(muon_plain(frame, pez, muon_transposed(p), ez));
+  MUON_TRY(muon_multiply(
+      frame, (muon_product){.d = a, .alpha = -1, .a = p, .b = pez, .sum.terms = {{1, ez}}}));
+  MUON_TRY(muon_plain(frame, ga, g, a));
+  MUON_TRY(muon_plain(frame, k, muon_transposed(a), ga));
+  double squares = 0;
+  double trace = 0;
+  for (int64_t i = 0; i < MUON_PROBES; i++) {
+    const float *row = (const float *)k.data + i * k.ld;
+    for (int64_t j = 0; j < i; j++) squares += (double)row[j] * row[j];
+    trace += row[i];
+  }
+  *noise = trace > 0 ? sqrt(2 * squares / (MUON_PROBES - 1) / trace) : 0;
+  return MUON_OK;
+}
+
+muon_status muon_bf16_finish(const muon_frame *frame, bool *rejected) {
+  const muon_stack g = frame->squares[0];
+  const muon_stack q = frame->squares[1];
+  const muon_stack left = muon_sketch_left(frame);
+  const muon_stack rounded = muon_columns(left, MUON_RANK, frame->n);
+  const muon_stack e = muon_retyped(frame->squares[3], MUON_BF16);
+  const muon_stack pz = muon_columns(muon_sketch_basis(frame), 0, MUON_RANK + MUON_PROBES);
+  const muon_stack e_pz = muon_retyped(frame->thins[1], MUON_BF16);
+  *rejected = !x_may_be_rounded(g, q);
+  if (*rejected) return MUON_OK;
+
+  double noise = 0;
+  MUON_TRY(muon_frame_algebra(frame)->combine(&frame->work, &pz, &(muon_sum){0}, 1));
+  MUON_TRY(muon_sketch(frame));
+  MUON_TRY(muon_combine(frame, rounded, (muon_sum){.terms = {{1, q}}}));
+  MUON_TRY(muon_combine(frame, e, (muon_sum){.terms = {{1, q}, {-1, rounded}}}));
+  MUON_TRY(muon_plain(frame, e_pz, e, pz));
+  MUON_TRY(noise_from_q(frame, g, pz, e_pz, &noise));
+  *rejected = !(noise <= MOST_Q_NOISE);
+  if (*rejected) return MUON_OK;
+
+  MUON_TRY(muon_combine(frame, muon_columns(left, 0, MUON_RANK),
+                        (muon_sum){.terms = {{1, muon_columns(e_pz, 0, MUON_RANK)}}}));
+  return muon_sketch_deliver(frame);
+}

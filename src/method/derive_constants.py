@@ -1,0 +1,81 @@
+"""Derives gram_rational's constants: python derive_constants.py | clang-format > constants.c
+
+The best weights of given functions solve a linear Chebyshev problem, which Remez's exchange does
+exactly. The fraction's poles are then moved by a simplex search. rational.h has the two forms.
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import minimize
+
+Array = NDArray[np.float64]
+
+LOW = 1.25e-3  # MUON_RATIONAL_LOW
+POLES = 3  # MUON_POLES
+HIGH = 1.005  # rounding X to bf16 can raise its norm by 0.4%
+HALLEY_HIGH = 1.02  # room for fp16's errors in R, past which the polynomial falls steeply
+SAMPLES = 4000
+
+
+def peaks(error: Array, count: int) -> NDArray[np.intp]:
+    """The largest error of each run of one sign, less the smaller ends if there are too many."""
+    runs = np.split(np.arange(len(error)), np.flatnonzero(np.diff(error > 0)) + 1)
+    found = [run[np.abs(error[run]).argmax()] for run in runs]
+    while len(found) > count:
+        found.pop(0 if abs(error[found[0]]) < abs(error[found[-1]]) else -1)
+    return np.array(found)
+
+
+def remez(functions: list[Array]) -> tuple[Array, float]:
+    """The combination of the sampled functions that is closest to 1, and its distance."""
+    columns = np.stack(functions, axis=1)
+    count = len(functions) + 1
+    signs = (-1.0) ** np.arange(count)
+    weights = np.linalg.lstsq(columns, np.ones(SAMPLES), rcond=None)[0]
+    for _ in range(8):
+        points = peaks(columns @ weights - 1, count)
+        weights = np.linalg.solve(np.column_stack([columns[points], signs]), np.ones(count))[:-1]
+    return weights, float(np.abs(columns @ weights - 1).max())
+
+
+def literals(values: Iterable[float]) -> str:
+    return ", ".join(f"{value:.7e}F" for value in values)
+
+
+def tolerance(distance: float) -> str:
+    return f"{math.ceil(distance * 1000) / 1000}F"
+
+
+def fraction() -> str:
+    s = np.geomspace(LOW, HIGH, SAMPLES)
+
+    def fit(log_shifts: Array) -> tuple[Array, float]:
+        return remez([s, s**3] + [s / (s**2 + shift) for shift in np.exp(log_shifts)])
+
+    start = 2 * np.log(np.geomspace(1.5 * LOW, 0.15, POLES))
+    options = {"xatol": 1e-7, "fatol": 1e-10, "maxfev": 10000}
+    logs = minimize(lambda logs: fit(logs)[1], start, method="Nelder-Mead", options=options).x
+    weights, distance = fit(logs)
+    poles = f"{{{literals(weights[2:])}}}, {{{literals(np.exp(logs))}}}"
+    return f"{tolerance(distance)}, {literals(weights[:2])}, {poles}"
+
+
+def halley() -> str:
+    """QDWH's weights a, b and c for [LOW, 1], and the best polynomial of degree 7 on the image."""
+    gamma = (4 * (1 - LOW**2) / LOW**4) ** (1 / 3)
+    root = math.sqrt(1 + gamma)
+    a = root + math.sqrt(8 - 4 * gamma + 8 * (2 - LOW**2) / (LOW**2 * root)) / 2
+    b = (a - 1) ** 2 / 4
+    c = a + b - 1
+    y = np.linspace(LOW * (a + b * LOW**2) / (1 + c * LOW**2), HALLEY_HIGH, SAMPLES)
+    weights, distance = remez([y, y**3, y**5, y**7])
+    return f"{tolerance(distance)}, {literals([b / c, a - b / c, 1 / c])}, {{{literals(weights)}}}"
+
+
+if __name__ == "__main__":
+    print('/* Written by derive_constants.py. */\n#include "method/rational.h"\n')
+    print(f"const muon_fraction muon_fraction_constants = {{{fraction()}}};\n")
+    print(f"const muon_halley muon_halley_constants = {{{halley()}}};")
