@@ -3,6 +3,7 @@ if(NOT TARGET muon_cuda)
 endif()
 
 muon_add_unit_test(gpu products.c)
+target_link_libraries(test-gpu PRIVATE muon_support)
 add_executable(bench-products bench_products.c)
 target_link_libraries(bench-products PRIVATE muon_core)
 

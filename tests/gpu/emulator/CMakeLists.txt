@@ -28,7 +28,7 @@ foreach(name cuda nccl)
 endforeach()
 target_link_libraries(emulated_cuda PRIVATE CUDA::cublasLt)
 
-foreach(program test-gpu test-ranks bench-products muon_program)
+foreach(program test-device test-method test-gpu test-ranks bench-products muon_program)
   list(APPEND programs $<TARGET_FILE:${program}>)
 endforeach()
 add_custom_target(emulated ALL
@@ -40,9 +40,12 @@ add_custom_target(emulated ALL
 function(add_emulated_test name hopper)
   add_test(NAME emulated-${name} COMMAND ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(emulated-${name} PROPERTIES TIMEOUT 300 ENVIRONMENT
-                       "MUONSHARD_REQUIRE_GPU=1;MUONSHARD_HOPPER=${hopper};OPENBLAS_NUM_THREADS=1")
+                       "MUONSHARD_HOPPER=${hopper};OPENBLAS_NUM_THREADS=1"
+                       FAIL_REGULAR_EXPRESSION "no GPU;Tested: 0")
 endfunction()
 
+add_emulated_test(device 0 ${prefix}/bin/test-device --jobs 1 --filter cuda/*)
+add_emulated_test(methods 0 ${prefix}/bin/test-method --jobs 1 --filter cuda/@\(methods|real|a_failed|a_strided\)*)
 add_emulated_test(products 0 ${prefix}/bin/test-gpu --jobs 1 --filter products/*)
 add_emulated_test(hopper 1 ${prefix}/bin/test-gpu --jobs 1 --filter products/*)
 # With no Python, which would take longer to start than the parts take to run.
