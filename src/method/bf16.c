@@ -12,7 +12,7 @@
 #define MANY 96
 #define FEW 40
 #define MOST_X_NOISE 0.15
-#define MOST_Q_NOISE 0.125
+#define MOST_Q_NOISE 0.08
 
 /* A singular value above 1e-3 makes u = 1 - gain / gain(0) exceed u0, and the others add nothing
  * positive to the trace of u (u - u0) / (1 - u0), so that is a lower bound on their number. */
@@ -44,6 +44,16 @@ static bool x_may_be_rounded(muon_stack g, muon_stack q) {
   const double directions = (uu - u0 * u) / (1 - u0);
   return directions >= MANY ||
          (directions >= FEW && X_NOISE * sqrt(fmin(worst, total / directions)) <= MOST_X_NOISE);
+}
+
+/* Q's largest elements lie on its diagonal, and can all round the same way. Returns their mean,
+ * weighted by X's rows, if it is large enough to be worth another pass over X. */
+static float common_diagonal(muon_stack g, muon_stack q) {
+  float mean = 0;
+  for (int64_t i = 0; i < q.rows; i++) {
+    mean += ((const float *)g.data)[i * (g.ld + 1)] * ((const float *)q.data)[i * (q.ld + 1)];
+  }
+  return mean > 128 ? mean : 0;
 }
 
 /* Estimates the typical singular value of F = E (I - P P^T) X: the root of the sum of their fourth
@@ -85,11 +95,13 @@ muon_status muon_bf16_finish(const muon_frame *frame, bool *rejected) {
   *rejected = !x_may_be_rounded(g, q);
   if (*rejected) return MUON_OK;
 
+  const float diagonal = common_diagonal(g, q);
   double noise = 0;
   MUON_TRY(muon_frame_algebra(frame)->combine(&frame->work, &pz, &(muon_sum){0}, 1));
   MUON_TRY(muon_sketch(frame));
-  MUON_TRY(muon_combine(frame, rounded, (muon_sum){.terms = {{1, q}}}));
-  MUON_TRY(muon_combine(frame, e, (muon_sum){.terms = {{1, q}, {-1, rounded}}}));
+  MUON_TRY(muon_combine(frame, rounded, (muon_sum){.terms = {{1, q}}, .identity = -diagonal}));
+  MUON_TRY(
+      muon_combine(frame, e, (muon_sum){.terms = {{1, q}, {-1, rounded}}, .identity = -diagonal}));
   MUON_TRY(muon_plain(frame, e_pz, e, pz));
   MUON_TRY(noise_from_q(frame, g, pz, e_pz, &noise));
   *rejected = !(noise <= MOST_Q_NOISE);
@@ -97,5 +109,5 @@ muon_status muon_bf16_finish(const muon_frame *frame, bool *rejected) {
 
   MUON_TRY(muon_combine(frame, muon_columns(left, 0, MUON_RANK),
                         (muon_sum){.terms = {{1, muon_columns(e_pz, 0, MUON_RANK)}}}));
-  return muon_sketch_deliver(frame);
+  return muon_sketch_deliver(frame, diagonal);
 }

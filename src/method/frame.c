@@ -117,6 +117,8 @@ muon_status muon_multiply(const muon_frame *frame, muon_product product) {
     product.b = muon_transposed(given.a);
     product.a_bound = given.b_bound;
     product.b_bound = given.a_bound;
+    for (int i = 0; i < MUON_MAX_TERMS; i++)
+      product.sum.terms[i].stack = muon_transposed(given.sum.terms[i].stack);
   }
   return muon_frame_algebra(frame)->product(&frame->work, &product);
 }

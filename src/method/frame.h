@@ -92,7 +92,7 @@ static inline muon_stack muon_retyped(muon_stack stack, muon_dtype type) {
   return stack;
 }
 
-/* Also takes a transposed output, if there are no terms. */
+/* Also takes a transposed output, with terms that are transposed too. */
 muon_status muon_multiply(const muon_frame *frame, muon_product product);
 /* d = a b */
 muon_status muon_plain(const muon_frame *frame, muon_stack d, muon_stack a, muon_stack b);

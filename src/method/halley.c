@@ -99,5 +99,5 @@ muon_status muon_halley_finish(const muon_frame *frame) {
   MUON_TRY(
       muon_symmetric(frame, q, k.v, z, w, (muon_sum){{{k.v * k.p[0], w}, {k.u, z}}, k.u * k.p[0]}));
   MUON_TRY(form_correction(frame, t, z, q, muon_columns(left, 0, MUON_RANK)));
-  return muon_sketch_deliver(frame);
+  return muon_sketch_deliver(frame, 0);
 }

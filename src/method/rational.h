@@ -73,6 +73,7 @@ muon_stack muon_sketch_left(const muon_frame *frame);
 
 /* Finds P from G. It overwrites the other thin stacks and the fourth square. */
 muon_status muon_sketch(const muon_frame *frame);
-muon_status muon_sketch_deliver(const muon_frame *frame);
+/* `diagonal` I is a part of Q that was kept out of the rounding. */
+muon_status muon_sketch_deliver(const muon_frame *frame, float diagonal);
 
 #endif

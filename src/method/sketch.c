@@ -32,9 +32,14 @@ muon_status muon_sketch(const muon_frame *frame) {
   return orthonormalize(frame, muon_sketch_basis(frame), first);
 }
 
-muon_status muon_sketch_deliver(const muon_frame *frame) {
+muon_status muon_sketch_deliver(const muon_frame *frame, float diagonal) {
   const muon_stack right = muon_block(frame->x, -MUON_RANK, 0, MUON_RANK + frame->n, frame->x.cols);
   const muon_stack head = muon_block(right, 0, 0, MUON_RANK, right.cols);
   MUON_TRY(muon_plain(frame, head, muon_transposed(muon_sketch_basis(frame)), frame->x));
-  return muon_deliver(frame, muon_sketch_left(frame), 0, right, frame->y);
+  return muon_multiply(frame, (muon_product){.d = frame->y,
+                                             .alpha = 1 / MUON_X_NORM,
+                                             .a = muon_sketch_left(frame),
+                                             .b = right,
+                                             .sum.terms = {{diagonal / MUON_X_NORM, frame->x}},
+                                             .deliver = true});
 }

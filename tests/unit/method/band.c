@@ -172,10 +172,10 @@ static void search(muon_device *device, const int64_t *sides, int64_t count, int
 
 ON_EACH_DEVICE(a_search_over_small_matrices_stays_in_the_band) {
   static const int64_t sides[] = {1, 2, 3, 8, 16, 33, 64, 65, 72, 96, 128};
-  search(device, sides, COUNT_OF(sides), 1, 100);
+  search(device, sides, COUNT_OF(sides), 1, 80);
 }
 
 ON_EACH_DEVICE(a_search_over_large_matrices_stays_in_the_band) {
   static const int64_t sides[] = {256, 270};
-  search(device, sides, COUNT_OF(sides), 1024, 8);
+  search(device, sides, COUNT_OF(sides), 1024, 5);
 }

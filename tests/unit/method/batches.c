@@ -124,18 +124,46 @@ static muon_status failing_cholesky(const muon_work *work, const muon_stack *a,
   return sound_algebra->inverse_cholesky(work, a, t);
 }
 
-static void sabotage(muon_device *device) {
+/* Gives the device a copy of its algebra, for the test to change. */
+static muon_algebra *intercept(muon_device *device) {
   static muon_algebra algebra;
   static muon_device_table table;
   sound_algebra = device->table->algebra;
   algebra = *sound_algebra;
-  algebra.inverse_cholesky = failing_cholesky;
   table = *device->table;
   table.algebra = &algebra;
   device->table = &table;
   for (int32_t i = 0; device->kind == MUON_DEVICE_CPU && i < device->threads; i++) {
     ((muon_cpu *)device)->workers[i].base.table = &table;
   }
+  return &algebra;
+}
+
+static muon_dtype last_type;
+
+static muon_status watched_prepare(const muon_work *work, const muon_stack *x, float norm,
+                                   bool advance) {
+  last_type = x->type;
+  return sound_algebra->prepare(work, x, norm, advance);
+}
+
+static muon_dtype type_used(muon_device *device, matrix x) {
+  const svd input = matrix_svd(x);
+  expect_in_band(MUON_METHOD_AUTO, &input, run_method(device, (muon_method_options){0}, x),
+                 "a choice of type");
+  return last_type;
+}
+
+ON_HOST(cpu, bf16_is_kept_for_real_momenta_and_refused_where_it_would_show) {
+  if (!muon_cpu_fast_half()) cr_skip_test("this processor has no bf16 products");
+  muon_device *device = fixture_device(MUON_DEVICE_CPU, 1);
+  intercept(device)->prepare = watched_prepare;
+  const svd real = matrix_svd(real_momentum(0));
+  cr_expect(type_used(device, with_spectrum(400, 700, real.values, real.count)) == MUON_BF16);
+  cr_expect(type_used(device, matrix_gaussian(1024, 256)) == MUON_BF16);
+  /* Too few directions for rounding X, and then too many large ones for the sketch. */
+  cr_expect(type_used(device, with_spectrum(256, 1024, (double[16]){1}, 16)) == MUON_F32);
+  cr_expect(type_used(device, with_spectrum(256, 1024, (double[4]){1}, 4)) == MUON_F32);
 }
 
 /* A second batch runs over the scratch memory before the first is finished. */
@@ -167,7 +195,7 @@ static void expect_redone(muon_device *device, muon_method_options options, int6
 }
 
 ON_EACH_DEVICE(a_failed_factorization_is_redone_and_counted) {
-  sabotage(device);
+  intercept(device)->inverse_cholesky = failing_cholesky;
   expect_redone(device, (muon_method_options){.method = MUON_METHOD_GRAM_RATIONAL}, 20, 30);
   expect_redone(device, (muon_method_options){.method = MUON_METHOD_GRAM_RATIONAL}, 1024, 256);
   expect_redone(device, (muon_method_options){.tolerance = 0.001F}, 70, 150);
