@@ -72,8 +72,8 @@ def train_mixtral(name, seed, lr, steps):
         return curve, np.mean([loss_on(batch_at(held_out, index)).item() for index in range(16)])
 
 
-# The trainer, its steps, Muon's rate and AdamW's. Each rate is the best of a grid on seed 0.
-MODELS = {"c": (train_c, 300, 0.01, 0.01), "mixtral": (train_mixtral, 150, 0.005, 0.003)}
+# The trainer, its steps, Muon's rate and AdamW's. Each rate is the best on seed 0, by factors of two.
+MODELS = {"c": (train_c, 300, 0.005, 0.0025), "mixtral": (train_mixtral, 150, 0.01, 0.00125)}
 
 
 def plot(results, path):
