@@ -409,6 +409,12 @@ def test_a_gradient_may_not_change_once_it_is_handed_over():
     same(model.state_dict(), weights)
 
 
+def test_pieces_follow_the_layers_and_not_the_groups():
+    names = [f"layers.{layer}.{kind}" for layer in (0, 2, 10) for kind in ("attention", "w13")]
+    groups = [{"params": [(name, zeros(2, 2)) for name in names[kind::2]]} for kind in (0, 1)]
+    assert list(bare(groups).methods()) == names
+
+
 def test_reports_describe_the_work(tmp_path):
     weight = zeros(3, 8, 6)
     groups = [{"params": [("w", weight)], "split": (2, 6)}]

@@ -5,7 +5,7 @@ optimizer = muonshard.Muon(muonshard.param_groups(model), lr=3e-3)
 
 from ._checkpoint import latest_checkpoint
 from ._groups import ParamGroups, param_groups
-from ._launch import init
+from ._launch import Ranks, init
 from ._layout import Local, Replicated, Sharded
 from ._library import ArgumentError, Error, version
 from ._optimizer import Muon
@@ -18,6 +18,7 @@ __all__ = [
     "Local",
     "Muon",
     "ParamGroups",
+    "Ranks",
     "Replicated",
     "Sharded",
     "init",

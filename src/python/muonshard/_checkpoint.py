@@ -13,7 +13,7 @@ import torch
 
 from . import _abi as abi
 from . import _adamw as adamw
-from ._device import is_constant, memory_of
+from ._device import is_expanded, memory_of
 from ._engine import Engine
 from ._layout import Holding, declared, local_of, plain_name, suffix_of, unwrapped
 from ._library import ArgumentError, Error, array, call, create
@@ -88,8 +88,8 @@ def _arrays(engine: Engine, values: dict[str, Value]) -> Any:
             raise ArgumentError(f"a checkpoint cannot hold {name}: {local.dtype}, {holding.shape}")
         if local.device not in (engine.device, torch.device("cpu")):
             raise ArgumentError(f"{name} is on {local.device}, not on {engine.device} or the CPU")
-        if is_constant(local):
-            raise ArgumentError(f"{name} is one expanded element, which could not be loaded")
+        if is_expanded(local):
+            raise ArgumentError(f"{name} is an expanded view, which no load could fill")
         kind, shape = ELEMENTS.index(local.dtype), holding.shape
         for region in holding.regions:
             memory = memory_of(region.of_local(local))

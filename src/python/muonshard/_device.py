@@ -20,9 +20,10 @@ def memory_of(tensor: torch.Tensor) -> abi.Tensor:
     return abi.Tensor(tensor.data_ptr(), tensor.stride())
 
 
-def is_constant(tensor: torch.Tensor) -> bool:
-    """Whether it is one expanded element. To the library, strides of zero would mean dense."""
-    return tensor.numel() > 1 and not any(tensor.stride())
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Whether elements share memory. The library may write them, or take zero strides for dense."""
+    sides = zip(tensor.shape, tensor.stride(), strict=True)
+    return 0 in tensor.stride() and any(size > 1 and not stride for size, stride in sides)
 
 
 def stream_of(device: torch.device) -> int | None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import operator
+import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from ._slot import Slot, shared
 from ._world import World
 
 _GRADIENT_WORDS = ctypes.sizeof(abi.Gradient) // 8
+_LAYER = re.compile(r"((?:[^.]+\.)*?)(\d+)\b")
 
 
 @dataclass
@@ -98,6 +100,18 @@ def _device_of(slots: Sequence[Slot]) -> torch.device:
     return first
 
 
+def _in_forward_order(slots: list[Slot]) -> list[Slot]:
+    """By layer, which groups cut across. Gradients that are handed over leave in reverse order."""
+    towers: dict[str, int] = {}
+
+    def depth(slot: Slot) -> tuple[int, int]:
+        found = _LAYER.match(slot.name)
+        tower, layer = found.groups() if found else (slot.name, 0)
+        return towers.setdefault(tower, len(towers)), int(layer)
+
+    return sorted(slots, key=depth)
+
+
 class Engine:
     """Holds the tables that a step passes to the library, and notices when they are outdated."""
 
@@ -112,6 +126,7 @@ class Engine:
         self._plan = [(options.structure_of(group), list(group["params"])) for group in groups]
         with world.together():
             self._choose_slots(groups, stateful)
+            self.slots = _in_forward_order(self.slots)
             self.device = _device_of(self.slots)
             config = settings.config(self.device)
             pieces = self._describe(groups)
@@ -135,7 +150,7 @@ class Engine:
     def _choose_slots(self, groups: list[Group], stateful: set[torch.Tensor]) -> None:
         layouts = self.settings.layouts
         for index, group in enumerate(groups):
-            for name, param in zip(group["param_names"], group["params"], strict=True):
+            for name, param in options.named(group):
                 if not _is_trained(param) and param not in stateful:
                     self._frozen.append(param)
                     continue
@@ -146,7 +161,7 @@ class Engine:
                     require_declaration(slot, group)
                 if all(slot.holding.shape):
                     self.slots.append(slot)
-        named = [pair for g in groups for pair in zip(g["param_names"], g["params"], strict=True)]
+        named = [pair for g in groups for pair in options.named(g)]
         for key in layouts:
             if not any(selects(key, *pair) for pair in named):
                 what = repr(key) if isinstance(key, str) else f"a tensor of {list(key.shape)}"

@@ -143,11 +143,9 @@ class Muon(torch.optim.Optimizer):
 
     def _named(self, item: Any) -> tuple[str, Any]:
         """Ranks and checkpoints match parameters by name, so each gets one of its own."""
-        named = isinstance(item, tuple)
-        base, param = (
-            (plain_name(item[0]), item[1]) if named else (f"param.{len(self._names)}", item)
-        )
-        name, count = base, 1
+        given, param = item if isinstance(item, tuple) else (f"param.{len(self._names)}", item)
+        name = base = plain_name(given)
+        count = 1
         while name in self._names:
             count += 1
             name = f"{base}#{count}"
@@ -155,13 +153,13 @@ class Muon(torch.optim.Optimizer):
         return name, param
 
     def add_param_group(self, param_group: Group) -> None:
-        """Adds a group. Every rank must then take its next step or use of the state together."""
+        """Adds a group. The next step plans again, and keeps the state of the other groups."""
         if not isinstance(param_group, dict) or isinstance(param_group["params"], set):
             return super().add_param_group(param_group)  # which explains why it cannot
         given = param_group["params"]
         items = [given] if isinstance(given, torch.Tensor) else list(given)
         if "param_names" in param_group and not any(isinstance(item, tuple) for item in items):
-            items = list(zip(param_group["param_names"], items, strict=True))
+            items = options.named({**param_group, "params": items})
         # The caller's dict stays as it is, so that it can serve another optimizer.
         group = {**param_group, "params": [self._named(item) for item in items], "param_names": []}
         if group.get("algorithm") == "adamw":
@@ -184,7 +182,7 @@ class Muon(torch.optim.Optimizer):
         """torch.distributed.checkpoint reads the keys, and takes a dummy step if there are none."""
         for group in groups:
             keys = state.keys_of(group, self._settings.delay)
-            for name, param in zip(group["param_names"], group["params"], strict=True):
+            for name, param in options.named(group):
                 entry, suffix = self.state[param], self._suffix(name, param)
                 self.state[param] = {key + suffix: entry.get(key + suffix) for key in keys}
 
@@ -192,7 +190,7 @@ class Muon(torch.optim.Optimizer):
         return [
             name + self._suffix(name, param)
             for group in self.param_groups
-            for name, param in zip(group["param_names"], group["params"], strict=True)
+            for name, param in options.named(group)
         ]
 
     def _joined(self) -> World:

@@ -33,6 +33,13 @@ _STEPS = 5
 _MAX_STEPS = 99
 
 
+def named(group: Group) -> list[tuple[str, Any]]:
+    names, params = group["param_names"], group["params"]
+    if len(names) != len(params):
+        raise ArgumentError(f"a group has {len(params)} params, but {len(names)} param_names")
+    return list(zip(names, params, strict=True))
+
+
 def _require(name: str, value: Any, below: float = math.inf) -> None:
     if not 0 <= value < below:
         raise ArgumentError(f"{name} is {value}; it must be in [0, {below})")
@@ -144,7 +151,7 @@ def check_group(group: Group) -> None:
     template_of(group)
     check_rates(group)
     names: dict[int, str] = {}
-    for name, param in zip(group["param_names"], group["params"], strict=True):
+    for name, param in named(group):
         check_dims(name, param.shape, group)
         if names.setdefault(id(param), name) != name:
             raise ArgumentError(f"{names[id(param)]} and {name} are one tensor; list it once")

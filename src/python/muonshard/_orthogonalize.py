@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from . import _abi as abi
-from ._device import config_for, dtype_of, is_constant, memory_of, stream_of
+from ._device import config_for, dtype_of, is_expanded, memory_of, stream_of
 from ._layout import is_distributed
 from ._library import ArgumentError, call, create
 from ._options import method_of
@@ -70,7 +70,7 @@ def orthogonalize(
     if x.numel() == 0:
         return result
     stack = x.detach().resolve_neg().reshape(-1, *x.shape[-2:])
-    if is_constant(stack[0]):
+    if is_expanded(stack[0]):
         stack = stack.contiguous()
     args.count, args.rows, args.cols = stack.shape
     args.input, args.output = memory_of(stack), memory_of(result.view(stack.shape))

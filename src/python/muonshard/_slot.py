@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from . import _abi as abi
-from ._device import dtype_of, is_constant, memory_of
+from ._device import dtype_of, is_expanded, memory_of
 from ._layout import Holding, Layout, Region, is_distributed, local_of, suffix_of
 from ._library import ArgumentError
 
@@ -78,7 +78,7 @@ class Slot:
     def note_weight(self) -> bool:
         """Returns whether the weight has moved."""
         weight = self.weight()
-        if weight.layout != torch.strided or is_constant(weight):
+        if weight.layout != torch.strided or is_expanded(weight):
             raise ArgumentError(f"{self.name} is sparse or expanded, so it cannot be updated")
         before = self.address, self.strides
         self.address, self.strides = weight.data_ptr(), shared(weight.stride())
@@ -91,7 +91,7 @@ class Slot:
             return None
         if gradient.layout != torch.strided:
             raise ArgumentError(f"the gradient of {self.name} is sparse, which is not supported")
-        if is_constant(gradient):
+        if is_expanded(gradient):
             gradient = self.param.grad = gradient.contiguous()
         if not isinstance(gradient, DTensor):
             return gradient
