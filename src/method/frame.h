@@ -11,7 +11,7 @@
 
 /* The rank of gram_rational's correction, and the number of probes that check it. */
 #define MUON_RANK 32
-#define MUON_PROBES 16
+#define MUON_PROBES INT64_C(16)
 
 /* Rounding errors average out over n directions, so up to this n everything is true fp32. */
 #define MUON_SMALL_SIDE 64

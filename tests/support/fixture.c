@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define MAX_DEVICES 4
+
 typedef enum holding { HOST, DEVICE, PINNED, EVENT } holding;
 
 typedef struct held {
@@ -15,7 +17,7 @@ typedef struct held {
 } held;
 
 static held *holdings;
-static muon_device *devices[8];
+static muon_device *devices[MAX_DEVICES];
 static int64_t device_count;
 
 static void *hold(holding kind, muon_device *device, void *pointer) {
@@ -34,7 +36,7 @@ muon_device *fixture_device(muon_device_kind kind, int32_t threads) {
                                    ((const muon_cuda_module *)module)->count(&gpus))) {
     cr_skip_test("no GPU: %s", muon_last_error());
   }
-  cr_assert(device_count < COUNT_OF(devices));
+  cr_assert(device_count < MAX_DEVICES);
   OK(muon_device_open(kind, &(muon_resources){.threads = threads}, &devices[device_count]));
   muon_device *device = devices[device_count++];
   OK(device->table->use_stream(device, NULL));

@@ -11,7 +11,7 @@
 /* Defines cpu/NAME, checking/NAME and cuda/NAME, so that --filter can pick one device. */
 #define ON_EACH_DEVICE(name)                                                                       \
   static void name(muon_device *device);                                                           \
-  Test(cpu, name, .fini = fixture_end) { name(fixture_device(MUON_DEVICE_CPU, 2)); }               \
+  Test(cpu, name, .fini = fixture_end) { name(fixture_device(MUON_DEVICE_CPU, 1)); }               \
   Test(checking, name, .fini = fixture_end) { name(fixture_device(MUON_DEVICE_CHECKING, 1)); }     \
   Test(cuda, name, .fini = fixture_end) { name(fixture_device(MUON_DEVICE_CUDA, 1)); }             \
   static void name(muon_device *device)

@@ -208,6 +208,6 @@ static muon_status householder_one(muon_cpu *worker, int64_t matrix, void *conte
 }
 
 muon_status muon_cpu_householder(const muon_work *work, const muon_stack *a) {
-  _Static_assert(2 * MUON_MAX_SHORT_SIDE <= MUON_TILE * MUON_TILE, "two rows fit a worker's tile");
+  _Static_assert(MUON_MAX_SHORT_SIDE <= MUON_TILE * MUON_TILE / 2, "two rows fit a worker's tile");
   return each_matrix(householder_one, (factor_args){.work = work, .a = a});
 }

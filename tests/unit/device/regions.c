@@ -136,3 +136,9 @@ ON_EACH_DEVICE(measure_is_finite_exactly_when_the_elements_are) {
   cr_expect(actual[0].squares == 2.0 * values[0] * values[0]);
   cr_expect(!isfinite(actual[1].squares) && !isfinite(actual[2].squares));
 }
+
+ON_HOST(cpu, threads_share_regions) {
+  muon_device *device = fixture_device(MUON_DEVICE_CPU, 3);
+  blend_gives_the_defined_bits_and_touches_nothing_else(device);
+  measure_adds_squares_and_checksums(device);
+}
