@@ -4,6 +4,8 @@ endif()
 
 muon_add_unit_test(gpu products.c)
 target_link_libraries(test-gpu PRIVATE muon_support)
+add_executable(test-link link.c)
+target_link_libraries(test-link PRIVATE muon_core)
 add_executable(bench-products bench_products.c)
 target_link_libraries(bench-products PRIVATE muon_core)
 

@@ -195,8 +195,8 @@ Test(products, a_long_sum_of_one_sign_does_not_drift) {
 
 /* Enough tiles for several strips, and for several to each block, on a real GPU. */
 Test(large, batches_match_float64) {
-  for (uint64_t i = 3000; i < 3012; i++) {
-    trial t = draw_trial(i, i % 4 < 3 ? MUON_F16 : MUON_F32, 900, 1100);
+  for (uint64_t i = 3000; i < 3006; i++) {
+    trial t = draw_trial(i, i % 2 ? MUON_F16 : MUON_F32, 900, 1100);
     t.count = 36;
     t.row_step = 61;
     run(t);

@@ -28,7 +28,7 @@ foreach(name cuda nccl)
 endforeach()
 target_link_libraries(emulated_cuda PRIVATE CUDA::cublasLt)
 
-foreach(program test-device test-method test-gpu test-ranks bench-products muon_program)
+foreach(program test-device test-method test-gpu test-link test-ranks bench-products muon_program)
   list(APPEND programs $<TARGET_FILE:${program}>)
 endforeach()
 add_custom_target(emulated ALL
@@ -50,4 +50,4 @@ add_emulated_test(products 0 ${prefix}/bin/test-gpu --jobs 1 --filter products/*
 add_emulated_test(hopper 1 ${prefix}/bin/test-gpu --jobs 1 --filter products/*)
 # With no Python, which would take longer to start than the parts take to run.
 add_emulated_test(gpu-check 0 ${CMAKE_COMMAND} -E env PYTHON=false launch/gpu-check --build ${prefix}
-                  --logs ${CMAKE_CURRENT_BINARY_DIR}/logs nccl-service staged)
+                  --logs ${CMAKE_CURRENT_BINARY_DIR}/logs nccl-link nccl-service)
