@@ -157,10 +157,10 @@ struct muon_algebra {
   bool (*fast_half)(void);
 
   /* NULL except on the CPU. Runs the tasks, each of about `flops`, and returns when all are done.
-   * Tasks that run together have different slots, below `slots`. A worker's operations finish
-   * before they return, and its memory is the host's. */
-  muon_status (*spread)(muon_device *device, int64_t count, int32_t slots, double flops,
-                        muon_task task, void *context);
+   * Tasks that run together have different slots, below the lesser of `count` and the threads. A
+   * worker's operations finish before they return, and its memory is the host's. */
+  muon_status (*spread)(muon_device *device, int64_t count, double flops, muon_task task,
+                        void *context);
 };
 
 /* The 16-bit type of a kind of device's stacks. */

@@ -84,6 +84,7 @@ static muon_status run_alone(muon_device *worker, int32_t slot, int64_t index, v
   char *scratch = (char *)batch->scratch + slot * slot_bytes(worker, recipe);
   muon_frame frame;
   int32_t flags = 0;
+  batch->flags[index] = 0;
   /* If bf16 does not do, for any reason, the matrix starts again in fp32. */
   muon_dtype type = fastest_type(worker, recipe);
   for (bool first = true;; first = false, type = MUON_F32) {
@@ -91,12 +92,13 @@ static muon_status run_alone(muon_device *worker, int32_t slot, int64_t index, v
     muon_frame_place(worker, recipe, type, 1, NULL, scratch, &frame);
     frame.work.jobs = &batch->jobs[index];
     MUON_TRY(prepare(&frame, first));
+    if (*frame.work.flags == MUON_FLAG_ZERO && recipe->method != MUON_METHOD_STREAMING_POWER)
+      return zero_update(&frame);
     MUON_TRY(run(&frame, &rejected));
     MUON_TRY(muon_frame_take_flags(&frame, &flags));
     flags = troubles(recipe, frame.work.jobs, flags);
     if (type == MUON_F32 || !(rejected || flags)) break;
   }
-  batch->flags[index] = 0;
   return flags ? repair(&frame, flags, &batch->flags[index]) : MUON_OK;
 }
 
@@ -112,8 +114,8 @@ muon_status muon_batch_start(muon_device *device, const muon_batch *batch) {
   const muon_algebra *algebra = device->table->algebra;
   if (batch->count == 0) return MUON_OK;
   if (algebra->spread) {
-    return algebra->spread(device, batch->count, (int32_t)muon_min(batch->count, device->threads),
-                           muon_recipe_flops(batch->recipe).total, run_alone, (void *)batch);
+    return algebra->spread(device, batch->count, muon_recipe_flops(batch->recipe).total, run_alone,
+                           (void *)batch);
   }
   const muon_frame frame = whole_frame(device, batch);
   bool rejected = false;

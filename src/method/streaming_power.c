@@ -11,8 +11,10 @@
 /* From V = I, one iteration leaves spectral norms past 2. */
 #define FIRST_ITERATIONS 8
 
-/* Of the largest diagonal element, which a dead unit cannot make zero. */
-#define SHIFT 1e-7F
+/* Of the largest diagonal element, which a dead unit cannot make zero. With 1e-7 for the first,
+ * inputs of low rank failed at every step; with more, the basis loses its weak directions. */
+#define FIRST_SHIFT 5e-7F
+#define SECOND_SHIFT 1e-7F
 /* So that an X that has faded away gives a basis of zeros, to be seeded anew, and not a failure. */
 #define LEAST_PIVOT 1e-30F
 
@@ -62,12 +64,12 @@ static muon_status apply_gram(const muon_frame *frame) {
 }
 
 /* to = from chol(left^T from + shift)^-1 */
-static muon_status divide(const muon_frame *frame, muon_stack to, muon_stack left,
-                          muon_stack from) {
+static muon_status divide(const muon_frame *frame, muon_stack to, muon_stack left, muon_stack from,
+                          float shift) {
   const muon_stack *m = frame->squares;
   MUON_TRY(muon_symmetric(frame, m[S], 1, muon_transposed(left), from,
                           (muon_sum){.identity = LEAST_PIVOT}));
-  MUON_TRY(muon_frame_algebra(frame)->shift(&frame->work, &m[S], SHIFT));
+  MUON_TRY(muon_frame_algebra(frame)->shift(&frame->work, &m[S], shift));
   MUON_TRY(muon_inverse_cholesky(frame, m[S], 0, m[S], m[T]));
   return muon_multiply(
       frame,
@@ -80,8 +82,8 @@ static muon_status iterate(const muon_frame *frame) {
   const muon_stack *m = frame->squares;
   MUON_TRY(muon_frame_algebra(frame)->reseed(&frame->work, &m[V]));
   MUON_TRY(apply_gram(frame));
-  MUON_TRY(divide(frame, m[V], m[V], m[A]));
-  MUON_TRY(divide(frame, m[A], m[V], m[V]));
+  MUON_TRY(divide(frame, m[V], m[V], m[A], FIRST_SHIFT));
+  MUON_TRY(divide(frame, m[A], m[V], m[V], SECOND_SHIFT));
   return muon_combine(frame, m[V], (muon_sum){.terms = {{1, m[A]}}});
 }
 

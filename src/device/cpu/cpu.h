@@ -38,7 +38,6 @@ muon_status muon_cpu_open(muon_device_kind kind, const muon_resources *resources
 typedef struct muon_loop {
   int64_t count;
   double flops;    /* of the whole loop, or its equal in time; a short loop wakes no thread */
-  int32_t threads; /* at most; 0: all */
   bool subnormals; /* are kept. Some processors take a hundred times as long over them. */
   muon_status (*body)(muon_cpu *worker, int64_t index, void *context);
   void *context;
@@ -50,8 +49,8 @@ typedef struct muon_loop {
 /* Runs the bodies in any order, whatever floating-point modes the caller has set. */
 muon_status muon_cpu_for(muon_device *device, const muon_loop *loop);
 
-muon_status muon_cpu_spread(muon_device *device, int64_t count, int32_t slots, double flops,
-                            muon_task task, void *context);
+muon_status muon_cpu_spread(muon_device *device, int64_t count, double flops, muon_task task,
+                            void *context);
 
 /* ---- runs.c: `count` elements of a row, at most MUON_RUN, from (row, col) on ---- */
 

@@ -62,10 +62,8 @@ static void run_share_alone(team *shared, muon_cpu *worker) {
 muon_status muon_cpu_for(muon_device *device, const muon_loop *loop) {
   muon_cpu *cpu = (muon_cpu *)device;
   team shared = {.loop = loop, .error = muon_error_buffer()};
-  const int64_t allowed =
-      muon_min(loop->threads ? loop->threads : device->threads, device->threads);
   const int64_t useful = muon_min(loop->count, (int64_t)fmin(loop->flops / FLOPS_PER_THREAD, 1e6));
-  const int threads = (int)muon_min(allowed, useful);
+  const int threads = (int)muon_min(device->threads, useful);
   if (!cpu->workers) {
     run_share(&shared, cpu);
   } else if (threads <= 1) {
@@ -92,22 +90,18 @@ static muon_status run_task(muon_cpu *worker, int64_t index, void *context) {
   return args->task(&worker->base, slot, index, args->context);
 }
 
-/* A thread is most efficient on a whole matrix. Large matrices that would leave a third of the
- * threads idle take turns instead, each with every thread on its tiles. */
-muon_status muon_cpu_spread(muon_device *device, int64_t count, int32_t slots, double flops,
-                            muon_task task, void *context) {
-  const int64_t threads = device->threads;
-  const int64_t rest = slots < threads && slots < count ? count : count % threads;
-  const int64_t busy = muon_min(rest, slots);
-  const bool take_turns = 3 * busy <= 2 * threads && flops > 40 * FLOPS_PER_THREAD * (double)busy;
-  const int64_t whole = take_turns ? count - rest : count;
+/* A thread is most efficient on a whole matrix. Those that are left over take turns instead, each
+ * with every thread on its tiles, if that is likely to keep more threads busy. The power law is a
+ * rough count of the tiles that a method's products offer at once. */
+muon_status muon_cpu_spread(muon_device *device, int64_t count, double flops, muon_task task,
+                            void *context) {
+  const int64_t rest = count % device->threads;
+  const double shared = fmin(0.75 * device->threads, pow(flops / 1e8, 0.4));
+  const int64_t whole = shared > (double)rest ? count - rest : count;
 
   spread_args args = {(muon_cpu *)device, task, context};
-  const muon_loop loop = {.count = whole,
-                          .flops = flops * (double)whole,
-                          .threads = slots,
-                          .body = run_task,
-                          .context = &args};
+  const muon_loop loop = {
+      .count = whole, .flops = flops * (double)whole, .body = run_task, .context = &args};
   MUON_TRY(muon_cpu_for(device, &loop));
   for (int64_t i = whole; i < count; i++) {
     muon_device_interlude(device);

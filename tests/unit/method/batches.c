@@ -105,6 +105,21 @@ ON_EACH_DEVICE(streaming_power_starts_at_the_first_nonzero_step_and_follows_a_dr
   }
 }
 
+ON_EACH_DEVICE(streaming_power_settles_on_low_rank_and_steep_spectra) {
+  const matrix inputs[] = {real_momentum(0), with_spectrum(400, 500, (double[8]){1}, 8)};
+  for (int64_t i = 0; i < COUNT_OF(inputs); i++) {
+    const muon_recipe recipe =
+        recipe_for(device, (muon_method_options){.method = MUON_METHOD_STREAMING_POWER},
+                   inputs[i].rows, inputs[i].cols);
+    muon_job job = job_for(device, inputs[i]);
+    job.state = zero_floats(device, muon_recipe_state_floats(&recipe));
+    run_jobs(device, &recipe, &job, 1);
+    for (int step = 0; step < 10; step++) cr_expect(run_jobs(device, &recipe, &job, 1).redone == 0);
+    const svd input = matrix_svd(inputs[i]);
+    expect_in_band(recipe.method, &input, update_of(device, &recipe, &job), "a steady input");
+  }
+}
+
 /* ---- Fallbacks ---- */
 
 static const muon_algebra *sound_algebra;
