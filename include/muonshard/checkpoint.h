@@ -78,7 +78,7 @@ typedef struct muon_load_args {
 
 /* Collective, between steps. Restores the momenta, method state, delayed updates, step count and
  * seed, and fills the arrays and the blob. The optimizer must have the same matrices as the one
- * that saved. Every checksum is tested first, so a save that is refused changes nothing. */
+ * that saved. A save that is damaged or does not fit is refused, and nothing has changed. */
 MUON_API muon_status muon_checkpoint_load(muon_optimizer *optimizer, const muon_load_args *args);
 
 /* ---- Looking into a save. These need no world. ---- */

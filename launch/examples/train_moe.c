@@ -102,7 +102,7 @@ static options parse_options(int argc, char **argv) {
   static const struct argp_option list[] = {
       {"steps", 'n', "N", .doc = "Length of the run (300)"},
       {"seed", 's', "N", .doc = "Of weights and batches (1)"},
-      {"lr", 'l', "RATE", .doc = "Peak learning rate (0.01)"},
+      {"lr", 'l', "RATE", .doc = "Peak learning rate (0.005)"},
       {"method", 'm', "NAME",
        .doc = "auto (default), gram_ns, gram_rational, streaming_power or newton_schulz"},
       {"adamw", 'a', .doc = "Use AdamW for every tensor, for comparison"},
@@ -116,7 +116,7 @@ static options parse_options(int argc, char **argv) {
   const struct argp parser = {list, parse_option, "[FILE...]",
                               .doc = "Trains a small MoE on the files' bytes, by default those of "
                                      "the system's licenses. The last tenth is for validation."};
-  options o = {.files = licenses, .steps = 300, .seed = 1, .print_every = 10, .lr = 0.01};
+  options o = {.files = licenses, .steps = 300, .seed = 1, .print_every = 10, .lr = 0.005};
   argp_parse(&parser, argc, argv, 0, NULL, &o);
   return o;
 }

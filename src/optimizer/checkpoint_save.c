@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef struct {
   muon_optimizer *optimizer;
@@ -33,6 +34,12 @@ static muon_status agree(muon_optimizer *optimizer, muon_call call, muon_status 
   return status;
 }
 
+static muon_status compare_requests(muon_bytes *total, const muon_bytes *part, void *context) {
+  MUON_CHECK(muon_combine_equal(total, part, context) == MUON_OK, MUON_ERROR_MISMATCH,
+             "trainers pass different paths or options; a save is one folder for all ranks");
+  return MUON_OK;
+}
+
 muon_status muon_checkpoint_announce(muon_optimizer *optimizer, muon_call call, muon_status status,
                                      const char *path, int32_t option) {
   muon_bytes request = {0};
@@ -40,7 +47,7 @@ muon_status muon_checkpoint_announce(muon_optimizer *optimizer, muon_call call, 
     status = MUON_FAIL(MUON_ERROR_ARGUMENT, "the checkpoint's path is empty or too long");
   if (status == MUON_OK) status = muon_bytes_append(&request, &option, sizeof option);
   if (status == MUON_OK) status = muon_bytes_append(&request, path, (int64_t)strlen(path));
-  status = agree(optimizer, call, status, &request, muon_combine_equal);
+  status = agree(optimizer, call, status, &request, compare_requests);
   free(request.data);
   return status;
 }
@@ -114,9 +121,9 @@ static muon_status write_file(saving *s) {
   char path[PATH_MAX];
   muon_shelf shelf = {.rank = s->rank};
   MUON_TRY(muon_manifest_file_path(s->draft, s->rank, path));
-  const muon_status status = muon_file_create(path, &s->file);
-  MUON_CHECK(status == MUON_OK, status, "%s (does rank %d share rank 0's file system?)",
-             muon_last_error(), s->rank);
+  MUON_CHECK(access(s->draft, F_OK) == 0, MUON_ERROR_FILE,
+             "cannot see %s, which rank 0 made; all ranks must share that file system", s->draft);
+  MUON_TRY(muon_file_create(path, &s->file));
   MUON_TRY(muon_safetensors_begin(&s->file, s->tensors, s->tensor_count, &shelf.header_checksum));
   for (int64_t t = 0; t < s->tensor_count; t++) {
     const int64_t i = s->tensors[t].offset;

@@ -19,6 +19,9 @@ add_checkpoint_test(allocations allocations.c WRAP malloc calloc realloc posix_m
 add_executable(toy-trainer trainer.c)
 target_link_libraries(toy-trainer PRIVATE checkpoint_toy muon_core)
 
+include(${PROJECT_SOURCE_DIR}/cmake/manual.cmake)
+muon_add_manual_program(checkpoint-manual checkpoints.md)
+
 # tests/fuzz links these by itself. Here they get the same warnings and lint as other code.
 file(GLOB fuzzers CONFIGURE_DEPENDS ../fuzz/*.c)
 add_library(fuzzers OBJECT ${fuzzers})
@@ -39,4 +42,5 @@ if(MPI_FOUND)
     muon_add_script_test(fault-${fault} faults ${fault})
   endforeach()
   muon_add_script_test(checkpoint-kills kills 4)
+  muon_add_script_test(checkpoint-manual manual)
 endif()

@@ -182,7 +182,7 @@ static const char *make_mistake(int number, toy *model, muon_save_args *args) {
   case 13: sharded->shape[1] = INT64_MAX; return "limit of 1099511627776 elements";
   case 14: sharded->type = 99; return "has type 99";
   case 15: args->array_count = INT64_MAX; return "the limit is 1048576";
-  case 16: args->directory = scratch; return "muon_checkpoint_save: ranks pass different";
+  case 16: args->directory = scratch; return "trainers pass different paths";
   case 17: args->directory = NULL; return "path is empty";
   case 18: args->keep = -1; return "keep is -1";
   default: return NULL;
