@@ -119,9 +119,10 @@ static void check_mirror_and_padding(const trial *t, const twin *result) {
 
 static void run(trial t) {
   muon_product *p = &t.product;
-  twin all[TWINS] = {make_twin(&t, t.from, t.rows, t.depth, true, p->a_fill),
-                     make_twin(&t, t.from, t.depth, t.cols, true, p->b_fill),
-                     make_twin(&t, t.to, t.rows, t.cols, false, p->d_fill)};
+  twin *all = host_memory(TWINS * sizeof *all);
+  all[A] = make_twin(&t, t.from, t.rows, t.depth, true, p->a_fill);
+  all[B] = make_twin(&t, t.from, t.depth, t.cols, true, p->b_fill);
+  all[D] = make_twin(&t, t.to, t.rows, t.cols, false, p->d_fill);
   p->a = all[A].stack;
   p->b = all[B].stack;
   p->d = all[D].stack;
@@ -201,4 +202,28 @@ Test(large, batches_match_float64) {
     t.row_step = 61;
     run(t);
   }
+}
+
+Test(large, offsets_pass_32_bits) {
+  enum { COLS = 8 };
+  const int64_t apart = (INT64_C(1) << 31) + COLS;
+  uint16_t *halves = NULL;
+  OK(device->table->allocate(device, MUON_SPACE_DEVICE, 2 * (apart + COLS), (void **)&halves));
+  const float rows[2][COLS] = {{1, 2}, {3, 4}};
+  const muon_region region = {.rows = 2,
+                              .cols = COLS,
+                              .from = {uploaded(device, rows, sizeof rows), MUON_F32, COLS, 1},
+                              .to = {halves, MUON_F16, apart, 1},
+                              .from_scale = 1};
+  OK(device->table->blend(device, &region, 1));
+  /* Each row is now a matrix, and is multiplied by its own transpose. */
+  const muon_product product = {.d = {device_memory(device, 32), MUON_F32, false, 1, 1, 4, 4},
+                                .alpha = 1,
+                                .a = {halves, MUON_F16, false, 1, COLS, COLS, apart},
+                                .b = {halves, MUON_F16, true, COLS, 1, COLS, apart},
+                                .sum.terms = {{10, {halves, MUON_F16, false, 1, 1, COLS, apart}}}};
+  OK(device->table->algebra->product(&(muon_work){.device = device, .count = 2}, &product));
+  const float *result = downloaded(device, product.d.data, 32);
+  cr_expect(result[0] == 5 + 10 && result[4] == 25 + 30, "%g and %g", result[0], result[4]);
+  device->table->release(device, MUON_SPACE_DEVICE, halves);
 }

@@ -9,6 +9,9 @@ import torch
 import torch.distributed as dist
 from workloads import Accuracy
 
+# A slow contender stops after two runs that took this long together.
+ENOUGH_SECONDS = 2
+
 
 @dataclass(frozen=True)
 class Result:
@@ -49,6 +52,9 @@ def race(
     runs: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(repeats):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            # Ranks could disagree on this, so they take every turn.
+            if turn >= 2 and sum(runs[name]) > ENOUGH_SECONDS and not dist.is_initialized():
+                continue
             start = now(device)
             calls[name]()
             runs[name].append(now(device) - start)
