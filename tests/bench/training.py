@@ -17,8 +17,6 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[2]
-LICENSES = "Apache-2.0 Artistic GFDL-1.3 GPL-3 LGPL-2.1 MPL-1.1 CC0-1.0 MPL-2.0"
-TEXTS = [Path("/usr/share/common-licenses", name) for name in LICENSES.split()]
 METHODS = ("newton_schulz", "gram_ns", "gram_rational", "streaming_power")
 DELAYED = "gram_rational, delayed"
 SEEDS = (1, 2, 3)
@@ -30,7 +28,7 @@ def train_c(name, seed, lr, steps):
     """The training loss at each step, and the validation loss at the end."""
     flags = ["--adamw"] if name == "adamw" else ["--method", name.partition(",")[0]]
     flags += ["--delay"] * (name == DELAYED) + ["--seed", seed, "--lr", lr, "--steps", steps]
-    command = [ROOT / "build/bin/train-moe", "--print-every", 1, *flags, *TEXTS]
+    command = [ROOT / "build/bin/train-moe", "--print-every", 1, *flags]
     one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
     output = subprocess.check_output(list(map(str, command)), text=True, env=one_thread)
     curve = [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", output)]
@@ -47,7 +45,9 @@ def train_mixtral(name, seed, lr, steps):
 
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    text = torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, TEXTS))), dtype=torch.uint8)
+    # Megabytes of text that every Python has, so that no byte is seen often enough to be learned.
+    files = sorted(Path(os.__file__).parent.glob("[a-z]*.py"))
+    text = torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, files))), dtype=torch.uint8)
     training, held_out = text.tensor_split([len(text) // 10 * 9])
     model = small_moe(hidden=256, width=256)
     groups = muonshard.param_groups(model, {"*": "adamw"} if name == "adamw" else None)
@@ -62,7 +62,7 @@ def train_mixtral(name, seed, lr, steps):
 
     curve = []
     for step in range(steps):
-        loss = loss_on(batch_at(training, seed * steps + step, 0, 2))
+        loss = loss_on(batch_at(training, seed * steps + step))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -72,8 +72,8 @@ def train_mixtral(name, seed, lr, steps):
         return curve, np.mean([loss_on(batch_at(held_out, index)).item() for index in range(16)])
 
 
-# The trainer, its steps, Muon's rate and AdamW's. Each rate is the best on seed 0, by factors of two.
-MODELS = {"c": (train_c, 300, 0.005, 0.0025), "mixtral": (train_mixtral, 150, 0.01, 0.00125)}
+# The trainer, its steps, Muon's rate and AdamW's. docs/training.md says how they were chosen.
+MODELS = {"c": (train_c, 300, 0.005, 0.0025), "mixtral": (train_mixtral, 300, 0.005, 0.00125)}
 
 
 def plot(results, path):

@@ -475,3 +475,11 @@ def test_orthogonalize_runs_in_several_threads_at_once():
     for thread in threads:
         thread.join()
     same(results, [muonshard.orthogonalize(x)] * 3)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_the_current_gpu_stays_current():
+    weight = nn.Parameter(torch.zeros(2, 2, device="cuda:1"))
+    step(bare([weight]), gradient_a().to(weight.device))
+    near(weight, -update_u())
+    assert torch.cuda.current_device() == 0

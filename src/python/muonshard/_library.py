@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 # The library binds the NCCL that is already in the process, which must be PyTorch's.
-import torch  # noqa: F401
+import torch
 
 from . import _abi as abi
 
@@ -113,7 +113,11 @@ def _function(name: str) -> Any:
 
 def call(name: str, *arguments: Any) -> Any:
     """Calls `muon_<name>`, and raises if it returns a status other than MUON_OK."""
-    return _function(name)(*arguments)
+    if not torch.cuda.is_initialized():
+        return _function(name)(*arguments)
+    # The library makes its GPU current and leaves it so.
+    with torch.cuda.device(torch.cuda.current_device()):
+        return _function(name)(*arguments)
 
 
 def create(name: str, *arguments: Any) -> int | None:

@@ -157,7 +157,7 @@ class Muon(torch.optim.Optimizer):
         if not isinstance(param_group, dict) or isinstance(param_group["params"], set):
             return super().add_param_group(param_group)  # which explains why it cannot
         given = param_group["params"]
-        items = [given] if isinstance(given, torch.Tensor) else list(given)
+        items: list[Any] = [given] if isinstance(given, torch.Tensor) else list(given)
         if "param_names" in param_group and not any(isinstance(item, tuple) for item in items):
             items = options.named({**param_group, "params": items})
         # The caller's dict stays as it is, so that it can serve another optimizer.
