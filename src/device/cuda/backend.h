@@ -97,7 +97,7 @@ muon_status muon_cuda_finish(const muon_work *work, const muon_epilogue *epilogu
 /* high + low = scale from, in halves. */
 muon_status muon_cuda_split(const muon_work *work, const muon_stack *from, float scale,
                             const muon_stack *high, const muon_stack *low);
-/* Copies a stack to the jobs' updates, and flags those that are bad. */
+/* Copies a stack to the jobs' updates, unless it is they, and flags those that are bad. */
 muon_status muon_cuda_deliver(const muon_work *work, const muon_stack *from);
 
 /* Whole products, short of delivery, of halves and of bounded fp32 operands. */

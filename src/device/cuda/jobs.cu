@@ -91,13 +91,14 @@ __global__ void __launch_bounds__(THREADS) deliver_kernel(const __grid_constant_
   const int block = static_cast<int>(gridDim.x - 1 - blockIdx.x);
   const muon_view &update = list.jobs[block / list.parts].update;
   const int64_t matrix = list.first + block / list.parts;
+  const bool in_place = update.data == span_of(list.stack, matrix, 0, 0).data;
   bool bad = false;
   for_each_octet(list.stack.rows, list.stack.cols, block % list.parts, list.parts,
                  [&](int64_t row, int64_t col, int count) {
                    const octet values = load(span_of(list.stack, matrix, row, col));
 #pragma unroll
                    for (const float value : values.at) bad |= !(fabsf(value) <= MUON_F16_MAX);
-                   store(span_of(update, row, col, count), values);
+                   if (!in_place) store(span_of(update, row, col, count), values);
                  });
   if (bad) atomicOr(&list.flags[matrix], MUON_FLAG_BAD_UPDATE);
 }

@@ -187,13 +187,35 @@ static bool suits_hopper(const muon_product *p) {
          p->b_fill != MUON_FILL_FULL || is_chunked(p) || is_staged(p);
 }
 
+/* The jobs' updates if they form a stack like `staging`, as an optimizer's do; else `staging`. */
+static muon_stack destination(const muon_work *work, muon_stack staging) {
+  const muon_view first = work->jobs[0].update;
+  const int64_t size = muon_dtype_bytes(staging.type);
+  const int64_t dense = staging.rows * first.row_stride * size;
+  const int64_t apart =
+      work->count > 1 ? (intptr_t)work->jobs[1].update.data - (intptr_t)first.data : dense;
+  bool regular = first.row_stride >= staging.cols && first.row_stride <= INT32_MAX &&
+                 apart >= dense &&
+                 ((intptr_t)first.data | apart | first.row_stride * size) % 16 == 0;
+  for (int64_t i = 0; i < work->count && regular; i++) {
+    const muon_view update = work->jobs[i].update;
+    regular = (intptr_t)update.data == (intptr_t)first.data + i * apart && update.col_stride == 1 &&
+              update.type == staging.type && update.row_stride == first.row_stride;
+  }
+  if (!regular) return staging;
+  return (muon_stack){first.data,   first.type,       false,       staging.rows,
+                      staging.cols, first.row_stride, apart / size};
+}
+
 muon_status muon_cuda_product(const muon_work *work, const muon_product *product) {
   if (work->count == 0) return MUON_OK;
-  if (!muon_cuda_of(work->device)->encode_tensor_map || !suits_hopper(product))
-    MUON_TRY(library_product(work, *product));
-  else if (product->a.type == MUON_F32)
-    MUON_TRY(muon_hopper_split_product(work, product));
+  muon_product p = *product;
+  if (p.deliver) p.d = destination(work, p.d);
+  if (!muon_cuda_of(work->device)->encode_tensor_map || !suits_hopper(&p))
+    MUON_TRY(library_product(work, p));
+  else if (p.a.type == MUON_F32)
+    MUON_TRY(muon_hopper_split_product(work, &p));
   else
-    MUON_TRY(muon_hopper_half_product(work, product));
-  return product->deliver ? muon_cuda_deliver(work, &product->d) : MUON_OK;
+    MUON_TRY(muon_hopper_half_product(work, &p));
+  return p.deliver ? muon_cuda_deliver(work, &p.d) : MUON_OK;
 }
