@@ -69,13 +69,7 @@ static muon_status repair(const muon_frame *frame, int32_t flags, int32_t *outco
   }
   const bool dropped = flags & (MUON_FLAG_BAD_INPUT | MUON_FLAG_BAD_UPDATE);
   *outcome = (redone ? REDONE : 0) | (dropped ? DROPPED : 0);
-  return dropped || (empty && method == MUON_METHOD_STREAMING_POWER) ? zero_update(frame) : MUON_OK;
-}
-
-/* The flags that call for a repair. */
-static int32_t troubles(const muon_recipe *recipe, const muon_job *job, int32_t flags) {
-  if (recipe->method != MUON_METHOD_STREAMING_POWER) return flags & ~MUON_FLAG_ZERO;
-  return flags == MUON_FLAG_NO_BASIS && !job->state ? 0 : flags;
+  return dropped || empty ? zero_update(frame) : MUON_OK;
 }
 
 static muon_status run_alone(muon_device *worker, int32_t slot, int64_t index, void *context) {
@@ -92,14 +86,21 @@ static muon_status run_alone(muon_device *worker, int32_t slot, int64_t index, v
     muon_frame_place(worker, recipe, type, 1, NULL, scratch, &frame);
     frame.work.jobs = &batch->jobs[index];
     MUON_TRY(prepare(&frame, first));
-    if (*frame.work.flags == MUON_FLAG_ZERO && recipe->method != MUON_METHOD_STREAMING_POWER)
-      return zero_update(&frame);
+    MUON_TRY(muon_frame_take_flags(&frame, &flags));
+    if (recipe->method == MUON_METHOD_STREAMING_POWER) MUON_TRY(muon_streaming_load(&frame));
+    if (recipe->method == MUON_METHOD_STREAMING_POWER || flags) break;
     MUON_TRY(run(&frame, &rejected));
     MUON_TRY(muon_frame_take_flags(&frame, &flags));
-    flags = troubles(recipe, frame.work.jobs, flags);
-    if (type == MUON_F32 || !(rejected || flags)) break;
+    if (!rejected && !flags) return MUON_OK;
+    if (type == MUON_F32) break;
   }
-  return flags ? repair(&frame, flags, &batch->flags[index]) : MUON_OK;
+  return repair(&frame, flags, &batch->flags[index]);
+}
+
+/* The flags that call for a repair after the whole method has run. */
+static int32_t troubles(const muon_recipe *recipe, const muon_job *job, int32_t flags) {
+  if (recipe->method != MUON_METHOD_STREAMING_POWER) return flags & ~MUON_FLAG_ZERO;
+  return flags == MUON_FLAG_NO_BASIS && !job->state ? 0 : flags;
 }
 
 static muon_frame whole_frame(muon_device *device, const muon_batch *batch) {

@@ -69,8 +69,9 @@ muon_footprint muon_frame_place(muon_device *device, const muon_recipe *recipe, 
   for (int i = 0; i < (streaming ? 5 : 4); i++) {
     frame->squares[i] = take_stack(frame, &passing, rational ? MUON_F32 : type, n, n);
   }
-  for (int i = 0; corrected && i < MUON_THINS; i++) {
-    frame->thins[i] = take_stack(frame, &passing, MUON_F32, n, MUON_RANK + MUON_PROBES);
+  for (int i = 0; (corrected || streaming) && i < MUON_THINS; i++) {
+    frame->thins[i] =
+        take_stack(frame, &passing, MUON_F32, n, MUON_PROBES + (corrected ? MUON_RANK : 0));
   }
   if (streaming) {
     frame->saved = take_stack(frame, inputs, MUON_F32, n, n);

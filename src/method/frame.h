@@ -9,7 +9,7 @@
 /* X is stored with this Frobenius norm, clear of fp16's subnormals. */
 #define MUON_X_NORM 256.0F
 
-/* The rank of gram_rational's correction, and the number of probes that check it. */
+/* The rank of gram_rational's correction, and the number of random probes in a check. */
 #define MUON_RANK 32
 #define MUON_PROBES INT64_C(16)
 
@@ -26,7 +26,7 @@ typedef struct muon_frame {
   muon_stack x;
   muon_stack y;                     /* like x */
   muon_stack squares[MUON_SQUARES]; /* n x n; as many as the method needs, in its type */
-  muon_stack thins[MUON_THINS];     /* gram_rational: n x (MUON_RANK + MUON_PROBES), fp32 */
+  muon_stack thins[MUON_THINS];     /* fp32, dense: n x MUON_PROBES, and wider for a correction */
   muon_stack z;                     /* like x; gram_rational's, if it polishes */
   muon_stack saved;                 /* streaming_power: the basis before this step */
   muon_stack values;                /* streaming_power: 1 x n */
@@ -128,6 +128,8 @@ muon_status muon_ns_polish(const muon_frame *frame, muon_stack x, muon_stack sta
 muon_status muon_ns_place_restarts(muon_recipe *recipe);
 
 muon_status muon_streaming_run(const muon_frame *frame);
+/* `repair` does the whole step from the loaded basis, so a host that need not wait skips `run`. */
+muon_status muon_streaming_load(const muon_frame *frame);
 muon_status muon_streaming_repair(const muon_frame *frame, int32_t flags, bool *redone);
 
 #endif

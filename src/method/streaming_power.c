@@ -9,7 +9,10 @@
 #include "method/frame.h"
 
 /* From V = I, one iteration leaves spectral norms past 2. */
-#define FIRST_ITERATIONS 8
+#define MOST_ITERATIONS 8
+/* Of the update's squared singular values. Past it, a step iterates again: that happens in the
+ * first steps of training, and when an idle expert comes back. */
+#define MOST_VARIANCE 0.22F
 
 /* Of the largest diagonal element, which a dead unit cannot make zero. With 1e-7 for the first,
  * inputs of low rank failed at every step; with more, the basis loses its weak directions. */
@@ -95,20 +98,55 @@ static muon_status iterate_by_householder(const muon_frame *frame) {
   return muon_combine(frame, m[V], (muon_sum){.terms = {{1, m[A]}}});
 }
 
-static muon_status conclude(const muon_frame *frame) {
+/* The elements of a dense stack, as one row. */
+static muon_stack flattened(muon_stack stack) {
+  stack.cols = stack.ld = stack.rows * stack.cols;
+  stack.rows = 1;
+  return stack;
+}
+
+/* Flags a basis that lags too far. M = Q G Q should have eigenvalues of 1, and the trace of M^2
+ * over that of M is 1 plus their variance. Random probes estimate both, and the factorization of a
+ * 1 x 1 matrix compares them without the host. */
+static muon_status check_lag(const muon_frame *frame, muon_stack q) {
+  const muon_stack *y = frame->thins;
+  const muon_stack margin = muon_block(frame->squares[A], 0, 0, 1, 1);
+  const muon_stack unused = muon_block(y[0], 0, 0, 1, 1);
+  MUON_TRY(muon_frame_algebra(frame)->combine(&frame->work, &y[0], &(muon_sum){0}, 1));
+  MUON_TRY(muon_plain(frame, y[1], q, y[0]));
+  MUON_TRY(muon_plain(frame, y[2], frame->squares[G], y[1]));
+  MUON_TRY(muon_plain(frame, y[0], q, y[2]));
+  MUON_TRY(muon_symmetric(frame, margin, 1 + MOST_VARIANCE, flattened(y[1]),
+                          muon_transposed(flattened(y[2])), (muon_sum){.identity = 1}));
+  MUON_TRY(muon_symmetric(frame, margin, -1, flattened(y[0]), muon_transposed(flattened(y[0])),
+                          (muon_sum){.terms = {{1, margin}}}));
+  return muon_frame_algebra(frame)->inverse_cholesky(&frame->work, &margin, &unused);
+}
+
+static float gain_bound(const muon_recipe *recipe) {
+  return BASIS_BOUND * fmaxf(1, muon_spectral_gain(0, recipe->spectral, recipe->spectral_argument));
+}
+
+/* Leaves Q = V (f(S) / S) V^T in S. */
+static muon_status form_q(const muon_frame *frame) {
   const muon_stack *m = frame->squares;
   const muon_gain gain = {frame->recipe->spectral, frame->recipe->spectral_argument};
-  const float largest = BASIS_BOUND * fmaxf(1, muon_spectral_gain(0, gain.spectral, gain.argument));
   MUON_TRY(apply_gram(frame));
   MUON_TRY(muon_frame_algebra(frame)->weigh(&frame->work, &m[V], &m[A], &frame->values, gain));
-  MUON_TRY(muon_multiply(frame, (muon_product){.d = m[S],
-                                               .alpha = 1,
-                                               .a = m[A],
-                                               .b = muon_transposed(m[V]),
-                                               .a_bound = muon_frame_bound(frame, largest),
-                                               .b_bound = muon_frame_bound(frame, BASIS_BOUND),
-                                               .d_fill = MUON_FILL_SYMMETRIC}));
-  MUON_TRY(muon_deliver(frame, m[S], largest, frame->x, frame->y));
+  MUON_TRY(muon_multiply(
+      frame, (muon_product){.d = m[S],
+                            .alpha = 1,
+                            .a = m[A],
+                            .b = muon_transposed(m[V]),
+                            .a_bound = muon_frame_bound(frame, gain_bound(frame->recipe)),
+                            .b_bound = muon_frame_bound(frame, BASIS_BOUND),
+                            .d_fill = MUON_FILL_SYMMETRIC}));
+  return gain.spectral == MUON_SPECTRAL_SIGN ? check_lag(frame, m[S]) : MUON_OK;
+}
+
+static muon_status conclude(const muon_frame *frame) {
+  const muon_stack *m = frame->squares;
+  MUON_TRY(muon_deliver(frame, m[S], gain_bound(frame->recipe), frame->x, frame->y));
   MUON_TRY(exchange(frame, m[V], 0, true));
   return exchange(frame, frame->values, frame->n * frame->n, true);
 }
@@ -123,32 +161,41 @@ static muon_status begin(const muon_frame *frame) {
   return muon_gram(frame, frame->squares[G], frame->x);
 }
 
+muon_status muon_streaming_load(const muon_frame *frame) {
+  return exchange(frame, frame->saved, 0, false);
+}
+
 muon_status muon_streaming_run(const muon_frame *frame) {
-  MUON_TRY(exchange(frame, frame->saved, 0, false));
+  MUON_TRY(muon_streaming_load(frame));
   MUON_TRY(begin(frame));
-  const int iterations = frame->work.jobs[0].state ? 1 : FIRST_ITERATIONS;
+  const int iterations = frame->work.jobs[0].state ? 1 : MOST_ITERATIONS;
   for (int i = 0; i < iterations; i++) MUON_TRY(iterate(frame));
+  MUON_TRY(form_q(frame));
   return conclude(frame);
 }
 
-muon_status muon_streaming_repair(const muon_frame *frame, int32_t flags, bool *redone) {
-  const muon_stack v = frame->squares[V];
-  const bool failed = flags & (MUON_FLAG_INDEFINITE | MUON_FLAG_BAD_UPDATE);
-  if (flags & (MUON_FLAG_ZERO | MUON_FLAG_BAD_INPUT)) return exchange(frame, frame->saved, 0, true);
-  if (!failed && !frame->work.jobs[0].state) return MUON_OK;
+static muon_status iterate_safely(const muon_frame *frame, bool *fresh, bool *redone) {
+  int32_t flags = 0;
+  MUON_TRY(muon_combine(frame, frame->saved, (muon_sum){.terms = {{1, frame->squares[V]}}}));
+  MUON_TRY(iterate(frame));
+  MUON_TRY(muon_frame_take_flags(frame, &flags));
+  if (flags & MUON_FLAG_NO_BASIS) *fresh = true;
+  if (!(flags & MUON_FLAG_INDEFINITE)) return MUON_OK;
+  *redone = true;
+  MUON_TRY(restore_basis(frame));
+  return iterate_by_householder(frame);
+}
 
+muon_status muon_streaming_repair(const muon_frame *frame, int32_t flags, bool *redone) {
+  if (flags & (MUON_FLAG_ZERO | MUON_FLAG_BAD_INPUT)) return exchange(frame, frame->saved, 0, true);
+  bool fresh = false;
   MUON_TRY(begin(frame));
-  const int iterations = flags & MUON_FLAG_NO_BASIS ? FIRST_ITERATIONS : 1;
-  for (int i = 0; i < iterations; i++) {
-    if (i > 0 || !failed) {
-      MUON_TRY(muon_combine(frame, frame->saved, (muon_sum){.terms = {{1, v}}}));
-      MUON_TRY(iterate(frame));
-      MUON_TRY(muon_frame_take_flags(frame, &flags));
-      if (!(flags & MUON_FLAG_INDEFINITE)) continue;
-      MUON_TRY(restore_basis(frame));
-    }
-    MUON_TRY(iterate_by_householder(frame));
-    *redone = true;
+  for (int done = 1; done <= MOST_ITERATIONS; done++) {
+    MUON_TRY(iterate_safely(frame, &fresh, redone));
+    if (fresh && done < MOST_ITERATIONS) continue;
+    MUON_TRY(form_q(frame));
+    MUON_TRY(muon_frame_take_flags(frame, &flags));
+    if (!flags) break;
   }
   return conclude(frame);
 }

@@ -120,6 +120,20 @@ ON_EACH_DEVICE(streaming_power_settles_on_low_rank_and_steep_spectra) {
   }
 }
 
+ON_EACH_DEVICE(streaming_power_catches_up_with_a_new_momentum) {
+  const muon_recipe recipe =
+      recipe_for(device, (muon_method_options){.method = MUON_METHOD_STREAMING_POWER}, 256, 768);
+  float *state = zero_floats(device, muon_recipe_state_floats(&recipe));
+  for (int64_t i = 2; i < REAL_MOMENTA; i++) {
+    const matrix x = real_momentum(i);
+    muon_job job = job_for(device, x);
+    job.state = state;
+    run_jobs(device, &recipe, &job, 1);
+    const svd input = matrix_svd(x);
+    expect_in_band(recipe.method, &input, update_of(device, &recipe, &job), "an unrelated input");
+  }
+}
+
 /* ---- Fallbacks ---- */
 
 static const muon_algebra *sound_algebra;
