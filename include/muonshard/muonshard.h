@@ -71,7 +71,7 @@ typedef struct muon_world_info {
  * NULL. muonshard/mpi.h builds a world from a communicator. */
 MUON_API muon_status muon_world_create(const muon_world_options *options, muon_world **world);
 
-#define MUON_LINK_SLOTS 6
+#define MUON_LINK_SLOTS 7
 
 typedef struct muon_message {
   void *data;
@@ -306,7 +306,7 @@ typedef struct muon_group {
 
 typedef struct muon_gradient {
   muon_tensor tensor; /* `data` is NULL if this rank has no gradient for the piece */
-  /* The memory holds no gradient. A replica of a passive, partial parameter that has none passes
+  /* The memory holds no gradient. A piece of a passive, partial parameter that has none passes
    * this with a buffer, to receive the average of the others. */
   bool absent;
 } muon_gradient;
@@ -317,8 +317,10 @@ typedef struct muon_step_args {
   const muon_gradient *gradients; /* one per piece */
   double loss_scale;              /* the gradients are this many times too large; 0: 1 */
   bool skip;                      /* makes all ranks skip, whatever else they pass */
-  void *stream;                   /* the cudaStream_t that the step's work is ordered on */
-  bool *active;                   /* optional output, one per piece: some rank has a gradient */
+  /* The cudaStream_t that the work is ordered on. Here and in all other calls, a stream must last
+   * until the optimizer is given another one or is destroyed. */
+  void *stream;
+  bool *active; /* optional output, one per piece: some rank has a gradient */
 } muon_step_args;
 
 typedef struct muon_verdict {
@@ -338,7 +340,8 @@ MUON_API muon_status muon_step_begin(muon_optimizer *optimizer, const muon_step_
 
 /* Collective. Finishes the step, skipped or not. On a GPU, work that is queued on the step's
  * stream afterwards sees the new weights and may overwrite the gradients. After a fault in
- * mid-step, the optimizer refuses steps, reads and saves until a checkpoint is loaded. */
+ * mid-step, the optimizer refuses steps, reads and saves until a checkpoint is loaded; a world of
+ * several ranks is lost with it, so that takes a new one. */
 MUON_API muon_status muon_step_end(muon_optimizer *optimizer);
 
 /* Collective. muon_step_begin(), then muon_step_end(). */
@@ -347,7 +350,8 @@ MUON_API muon_status muon_step(muon_optimizer *optimizer, const muon_step_args *
 
 /* With config.early: hands over a gradient that is final, and never waits for another rank.
  * Gradients leave in about the reverse order of the pieces. The next muon_step_begin() must be
- * given the same memory, unchanged, and must be this world's next collective call. */
+ * given the same memory, unchanged, and must be this world's next collective call. Several CUDA
+ * trainers need MUON_TRANSPORT_STAGED for this. */
 MUON_API muon_status muon_gradient_ready(muon_optimizer *optimizer, int64_t piece,
                                          const muon_tensor *gradient, void *stream);
 

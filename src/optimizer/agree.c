@@ -61,6 +61,12 @@ muon_status muon_world_transfer(muon_world *world, muon_call call, muon_message 
 static int32_t parent_of(int32_t rank) { return (rank - 1) / MUON_FAN_OUT; }
 static int32_t first_child(const muon_world *world) { return world->link.rank * MUON_FAN_OUT + 1; }
 
+static int32_t rising_slot(int32_t sender) {
+  int32_t depth = 0;
+  for (; sender > 0; sender = parent_of(sender)) depth++;
+  return MUON_SLOT_UP + depth % 2;
+}
+
 static int32_t child_count(const muon_world *world) {
   return (int32_t)muon_max(0, muon_min(MUON_FAN_OUT, world->link.size - first_child(world)));
 }
@@ -89,7 +95,7 @@ static muon_status receive_payload(muon_world *world, int32_t slot, int32_t peer
     memcpy(payload->data, frame->text, (size_t)frame->payload_bytes);
     return MUON_OK;
   }
-  muon_message *message = slot == MUON_SLOT_UP ? world->agreement.up : world->agreement.down;
+  muon_message *message = slot == MUON_SLOT_DOWN ? world->agreement.down : world->agreement.up;
   *message = (muon_message){.data = payload->data, .bytes = payload->size, .peer = peer};
   return exchange(world, slot, message, 1, (muon_call)frame->call);
 }
@@ -127,10 +133,11 @@ static muon_status merge_child(muon_world *world, int32_t index) {
   muon_agreement *a = &world->agreement;
   const muon_frame *child = &a->children[index];
   const int32_t rank = first_child(world) + index;
+  a->arrived[index] = !child->gave_up;
   muon_status status = check_version(child, rank, world->link.rank);
   if (status == MUON_OK) {
     if (child->status == MUON_OK)
-      MUON_TRY(receive_payload(world, MUON_SLOT_UP, rank, child, &a->part));
+      MUON_TRY(receive_payload(world, rising_slot(rank), rank, child, &a->part));
     frame_fail(&a->frame, (muon_status)child->status, child->text);
     status = check_call(&a->frame, child);
   }
@@ -170,13 +177,21 @@ static int64_t patience_ms(const muon_world *world, int64_t levels) {
   return world->agreement.motion.call == MUON_CALL_ANY ? -1 : world->timeout_ms + GRACE_MS * levels;
 }
 
+static muon_status post_up(muon_world *world, void *data, int64_t bytes) {
+  muon_agreement *a = &world->agreement;
+  const int32_t rank = world->link.rank;
+  a->report = (muon_message){.data = data, .bytes = bytes, .peer = parent_of(rank), .send = true};
+  return muon_link_post(&world->link, rising_slot(rank), &a->report, 1, a->motion.call);
+}
+
 static muon_status rise(muon_world *world, bool block) {
   muon_agreement *a = &world->agreement;
   const muon_link *link = &world->link;
   const muon_call call = a->motion.call;
   const int32_t children = child_count(world);
   const int64_t timeout_ms = patience_ms(world, levels_below(world, first_child(world)));
-  MUON_TRY(muon_link_wait(link, MUON_SLOT_UP, a->up, children, block ? timeout_ms : 0, call));
+  MUON_TRY(muon_link_wait(link, rising_slot(first_child(world)), a->up, children,
+                          block ? timeout_ms : 0, call));
   for (int32_t i = 0; i < children; i++) a->arrived[i] = a->up[i].done;
   if (!muon_messages_done(a->up, children)) {
     return block ? muon_link_missing(a->up, children, world->timeout_ms, call) : MUON_OK;
@@ -186,11 +201,9 @@ static muon_status rise(muon_world *world, bool block) {
   a->stage = MUON_AGREE_FALLING;
   if (link->rank == 0) return MUON_OK;
 
-  const int32_t parent = parent_of(link->rank);
-  a->up[0] =
-      (muon_message){.data = &a->frame, .bytes = sizeof a->frame, .peer = parent, .send = true};
-  a->down[0] = (muon_message){.data = &a->reply, .bytes = sizeof a->reply, .peer = parent};
-  MUON_TRY(muon_link_post(link, MUON_SLOT_UP, a->up, 1, call));
+  a->down[0] =
+      (muon_message){.data = &a->reply, .bytes = sizeof a->reply, .peer = parent_of(link->rank)};
+  MUON_TRY(post_up(world, &a->frame, sizeof a->frame));
   return muon_link_post(link, MUON_SLOT_DOWN, a->down, 1, call);
 }
 
@@ -205,17 +218,26 @@ static muon_status await_parent(muon_world *world, int32_t slot, const muon_mess
   return MUON_OK;
 }
 
+static muon_status finish_report(muon_world *world, const muon_bytes *payload) {
+  muon_agreement *a = &world->agreement;
+  const int32_t slot = rising_slot(world->link.rank);
+  MUON_TRY(await_parent(world, slot, &a->report));
+  if (!travels_apart(&a->frame)) return MUON_OK;
+  MUON_TRY(post_up(world, payload->data, payload->size));
+  const muon_status status = await_parent(world, slot, &a->report);
+  if (status != MUON_ERROR_TIMEOUT) return status;
+  /* A parent that gave up on another rank takes no payloads, but has said who is missing. */
+  char cause[MUON_ERROR_BYTES];
+  snprintf(cause, sizeof cause, "%s", muon_last_error());
+  (void)muon_link_wait(&world->link, MUON_SLOT_DOWN, a->down, 1, GRACE_MS, a->motion.call);
+  return MUON_FAIL(status, "%s", a->down->done ? a->reply.text : cause);
+}
+
 static muon_status receive_reply(muon_world *world) {
   muon_agreement *a = &world->agreement;
   const int32_t parent = parent_of(world->link.rank);
   muon_bytes *payload = a->motion.payload ? a->motion.payload : &a->part;
-  MUON_TRY(await_parent(world, MUON_SLOT_UP, a->up));
-  if (travels_apart(&a->frame)) {
-    a->up[0] =
-        (muon_message){.data = payload->data, .bytes = payload->size, .peer = parent, .send = true};
-    MUON_TRY(muon_link_post(&world->link, MUON_SLOT_UP, a->up, 1, a->motion.call));
-    MUON_TRY(await_parent(world, MUON_SLOT_UP, a->up));
-  }
+  MUON_TRY(finish_report(world, payload));
   MUON_TRY(await_parent(world, MUON_SLOT_DOWN, a->down));
   MUON_TRY(check_version(&a->reply, parent, world->link.rank));
   a->frame = a->reply;
@@ -258,19 +280,29 @@ muon_status muon_agree_start(muon_world *world, const muon_motion *motion) {
         .data = &a->children[i], .bytes = sizeof a->children[i], .peer = first_child(world) + i};
   }
   a->stage = MUON_AGREE_RISING;
-  return muon_world_break(
-      world, muon_link_post(&world->link, MUON_SLOT_UP, a->up, child_count(world), motion->call));
+  return muon_world_break(world, muon_link_post(&world->link, rising_slot(first_child(world)),
+                                                a->up, child_count(world), motion->call));
+}
+
+/* The ranks that did arrive learn who is missing, if the link still works. */
+static void spread_timeout(muon_world *world) {
+  muon_agreement *a = &world->agreement;
+  a->frame.status = MUON_OK;
+  a->frame.gave_up = true;
+  frame_fail(&a->frame, MUON_ERROR_TIMEOUT, world->fault);
+  const int32_t rank = world->link.rank;
+  if (rank > 0 && a->stage == MUON_AGREE_RISING &&
+      post_up(world, &a->frame, sizeof a->frame) == MUON_OK) {
+    (void)muon_link_wait(&world->link, rising_slot(rank), &a->report, 1, GRACE_MS, a->motion.call);
+  }
+  /* The slot is not free while this rank still expects its parent's reply. */
+  if (a->stage == MUON_AGREE_RISING || a->down->done) (void)send_down(world);
 }
 
 muon_status muon_agree_advance(muon_world *world, bool block, bool *done) {
   muon_agreement *a = &world->agreement;
   const muon_status status = muon_world_break(world, advance(world, block));
-  if (status == MUON_ERROR_TIMEOUT && a->stage == MUON_AGREE_RISING) {
-    /* The ranks that did arrive learn who is missing, if the link still works. */
-    a->frame.status = MUON_OK;
-    frame_fail(&a->frame, status, world->fault);
-    (void)send_down(world);
-  }
+  if (status == MUON_ERROR_TIMEOUT && a->stage != MUON_AGREE_IDLE) spread_timeout(world);
   MUON_CHECK(status == MUON_OK, status, "%s", world->fault);
   *done = a->stage == MUON_AGREE_IDLE;
   if (!*done || a->frame.status == MUON_OK) return MUON_OK;

@@ -5,6 +5,8 @@
 static muon_view direct_view(const muon_optimizer *optimizer, const muon_unit *unit) {
   const muon_local *local = &optimizer->locals[unit->direct_piece];
   const muon_dtype type = optimizer->layout.entries[unit->parameter].parameter.gradient_type;
+  if (local->gradient.absent)
+    return (muon_view){optimizer->tallies + optimizer->local_count + 1, MUON_F32, 0, 0};
   muon_patch patches[MUON_MAX_PATCHES];
   muon_area_patches(&unit->area, &local->box, patches);
   muon_walk walk = muon_patch_in_box(patches, &local->box, local->gradient.tensor.strides);

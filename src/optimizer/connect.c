@@ -92,6 +92,11 @@ static muon_status open_device(muon_setup *setup, muon_device_kind kind) {
 }
 
 muon_status muon_setup_trainer_device(muon_setup *setup) {
+  /* A send that waits in NCCL for another trainer's next hand-over would deadlock with any wait for
+   * the whole GPU that precedes a collective call of the trainers. */
+  MUON_REQUIRE(!setup->optimizer->early || !wants_nccl(setup->optimizer) ||
+                   setup->world->info.trainers == 1,
+               "early hand-over from several CUDA trainers needs the staged transport");
   setup->holdings = setup->payload;
   setup->payload = (muon_bytes){0};
   const int64_t bytes =

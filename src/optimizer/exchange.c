@@ -71,11 +71,7 @@ static void round_stochastically(const transfer *t, const muon_segment *segment,
 }
 
 static muon_storage gradient_store(const transfer *t, const muon_segment *segment) {
-  const muon_local *local = &t->optimizer->locals[segment->piece];
-  return (muon_storage){.data = local->gradient.tensor.data,
-                        .type = parameter_of(t, segment)->gradient_type,
-                        .box = &local->box,
-                        .strides = local->gradient.tensor.strides};
+  return muon_local_gradient(t->optimizer, &t->optimizer->locals[segment->piece]);
 }
 
 /* What this rank has to give: a holder's gradient, or an owner's result. */

@@ -178,8 +178,9 @@ static muon_status allocate_state(muon_optimizer *optimizer) {
   const int64_t bytes = optimizer->stats.state_bytes = divide_state(optimizer);
   MUON_TRY(allocate(optimizer, MUON_SPACE_DEVICE, bytes, &optimizer->state));
   if (bytes > 0) MUON_TRY(device->table->zero(device, optimizer->state, bytes));
-  const int64_t tally_bytes = (optimizer->local_count + 1) * (int64_t)sizeof(muon_tally);
+  const int64_t tally_bytes = (optimizer->local_count + 2) * (int64_t)sizeof(muon_tally);
   MUON_TRY(allocate(optimizer, MUON_SPACE_DEVICE, tally_bytes, &optimizer->tallies));
+  MUON_TRY(device->table->zero(device, optimizer->tallies, tally_bytes));
   MUON_TRY(allocate(optimizer, MUON_SPACE_PINNED, tally_bytes, &optimizer->host_tallies));
   return muon_ballot_reserve(optimizer);
 }

@@ -123,8 +123,9 @@ struct muon_optimizer {
   muon_slot slots[MUON_LINK_SLOTS];
   muon_bay bays[2];
   int64_t bay_events;
-  int64_t *update_bytes;    /* per round: what its updates take of its bay */
-  muon_tally *tallies;      /* on the device: one per piece, then one for the owner's sums */
+  int64_t *update_bytes; /* per round: what its updates take of its bay */
+  muon_tally
+      *tallies; /* on the device: one per piece, one for the owner's sums, one that stays 0 */
   muon_tally *host_tallies; /* pinned */
   muon_pass pass;
 

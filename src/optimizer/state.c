@@ -1,5 +1,5 @@
 /* Reads and writes boxes of named state, wherever their owners are. All ranks learn every request
- * and go through them in one order, so that each meets its peers without a plan. */
+ * and go through them in pairs, so that each meets its peers without a plan. */
 #include "optimizer/optimizer.h"
 
 #include <math.h>
@@ -21,6 +21,8 @@ typedef struct session {
   muon_optimizer *optimizer;
   muon_call call;
   const muon_state_box *boxes;
+  const request **firsts; /* by rank; a rank's requests follow each other */
+  const request *end;
   int64_t capacity; /* in elements, of the two buffers */
   float *host;
   float *device;
@@ -131,25 +133,43 @@ static muon_status size_part(session *s, const request *r, int64_t matrix, const
 typedef muon_status (*visitor)(session *s, const request *r, int64_t matrix, const muon_area *area,
                                const muon_box *box);
 
-/* Visits the parts that this rank asks for or owns. */
-static muon_status visit(session *s, const muon_bytes *requests, visitor function) {
+static muon_status visit_request(session *s, const request *r, int32_t owner, visitor function) {
   const muon_layout *layout = &s->optimizer->layout;
-  const int32_t rank = s->optimizer->world->info.rank;
-  for (int64_t at = 0; at < requests->size; at += sizeof(request)) {
-    const request *r = (const request *)(requests->data + at);
-    const muon_entry *entry = &layout->entries[r->parameter];
-    for (int64_t m = entry->first_matrix; m < entry->first_matrix + entry->matrix_count; m++) {
-      if (r->rank != rank && s->optimizer->owners[m] != rank) continue;
-      if (per_block(r->field) && layout->matrices[m].block != r->block) continue;
-      const muon_area area = field_area(layout, r, m);
-      muon_box common;
-      if (!muon_box_intersect(area.dims, &area.bounds, &r->box, &common)) continue;
-      const int64_t parts = muon_ceil_div(muon_box_elements(area.dims, &common), PART_ELEMENTS);
-      for (int64_t part = 0; part < parts; part++) {
-        const muon_box box = muon_box_part(area.dims, &common, part, parts);
-        MUON_TRY(function(s, r, m, &area, &box));
-      }
+  const muon_entry *entry = &layout->entries[r->parameter];
+  for (int64_t m = entry->first_matrix; m < entry->first_matrix + entry->matrix_count; m++) {
+    if (s->optimizer->owners[m] != owner) continue;
+    if (per_block(r->field) && layout->matrices[m].block != r->block) continue;
+    const muon_area area = field_area(layout, r, m);
+    muon_box common;
+    if (!muon_box_intersect(area.dims, &area.bounds, &r->box, &common)) continue;
+    const int64_t parts = muon_ceil_div(muon_box_elements(area.dims, &common), PART_ELEMENTS);
+    for (int64_t part = 0; part < parts; part++) {
+      const muon_box box = muon_box_part(area.dims, &common, part, parts);
+      MUON_TRY(function(s, r, m, &area, &box));
     }
+  }
+  return MUON_OK;
+}
+
+static muon_status visit_pair(session *s, int32_t asker, int32_t owner, visitor function) {
+  for (const request *r = s->firsts[asker]; r && r < s->end && r->rank == asker; r++) {
+    MUON_TRY(visit_request(s, r, owner, function));
+  }
+  return MUON_OK;
+}
+
+/* Visits the parts that this rank asks for or owns. In each turn, all ranks work in disjoint pairs.
+ */
+static muon_status visit(session *s, visitor function) {
+  const muon_link *link = &s->optimizer->world->link;
+  MUON_TRY(visit_pair(s, link->rank, link->rank, function));
+  for (int32_t turn = 1; turn < 2 * link->size; turn++) {
+    const int32_t peer = link->rank ^ turn;
+    if (peer >= link->size) continue;
+    const int32_t lower = (int32_t)muon_min(peer, link->rank);
+    const int32_t upper = (int32_t)muon_max(peer, link->rank);
+    MUON_TRY(visit_pair(s, lower, upper, function));
+    MUON_TRY(visit_pair(s, upper, lower, function));
   }
   return MUON_OK;
 }
@@ -176,7 +196,14 @@ static muon_status start_delayed_updates(muon_optimizer *optimizer, const muon_b
 static muon_status prepare(session *s, const muon_bytes *requests) {
   muon_device *device = s->optimizer->device;
   MUON_TRY(device->table->use_stream(device, device->stream));
-  MUON_TRY(visit(s, requests, size_part));
+  s->firsts = muon_allocate(s->optimizer->world->link.size, sizeof(const request *));
+  if (!s->firsts) return MUON_ERROR_MEMORY;
+  for (int64_t at = 0; at < requests->size; at += sizeof(request)) {
+    const request *r = (const request *)(requests->data + at);
+    if (!s->firsts[r->rank]) s->firsts[r->rank] = r;
+    s->end = r + 1;
+  }
+  MUON_TRY(visit(s, size_part));
   if (s->capacity == 0) return MUON_OK;
   const int64_t bytes = s->capacity * (int64_t)sizeof(float);
   MUON_TRY(device->table->allocate(device, MUON_SPACE_PINNED, bytes, (void **)&s->host));
@@ -188,7 +215,7 @@ static muon_status move_all(session *s, const muon_bytes *requests) {
   MUON_TRY(muon_optimizer_agree(optimizer, s->call, prepare(s, requests), NULL, NULL));
   if (s->call == MUON_CALL_WRITE) s->device_status = start_delayed_updates(optimizer, requests);
   optimizer->touched |= s->call == MUON_CALL_WRITE;
-  MUON_TRY(visit(s, requests, move_part));
+  MUON_TRY(visit(s, move_part));
   if (s->device_status == MUON_OK) s->device_status = muon_optimizer_synchronize(optimizer);
   const muon_status status = muon_optimizer_agree(optimizer, s->call, s->device_status, NULL, NULL);
   optimizer->faulted |= status != MUON_OK && s->call == MUON_CALL_WRITE;
@@ -202,6 +229,7 @@ static muon_status run(muon_optimizer *optimizer, muon_call call, const muon_sta
   muon_device *device = optimizer->device;
   if (!optimizer->world->broken) device->table->release(device, MUON_SPACE_PINNED, s.host);
   device->table->release(device, MUON_SPACE_DEVICE, s.device);
+  free(s.firsts);
   return status;
 }
 
@@ -236,6 +264,10 @@ static muon_status check_finite(muon_optimizer *optimizer, const muon_state_box 
   MUON_TRY(muon_tallies_fetch(optimizer, 0, 1));
   MUON_REQUIRE(isfinite(optimizer->host_tallies->squares),
                "parameter '%s': the state to write is not finite", boxes[r->index].name);
+  /* Updates are kept as fp16. A real one has a squared norm of about its rank. */
+  MUON_REQUIRE(r->field != MUON_FIELD_DELAYED_UPDATE ||
+                   optimizer->host_tallies->squares <= 65504.0 * 65504,
+               "parameter '%s': the values are too large to be an update", boxes[r->index].name);
   return MUON_OK;
 }
 

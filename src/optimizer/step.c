@@ -33,7 +33,24 @@ static muon_status gather_all(muon_optimizer *optimizer) {
   return muon_gather(optimizer, &optimizer->matrices, optimizer->matrices.route.rounds);
 }
 
+/* With no replicas there is no exchange, and the average of an absent gradient is zero. */
+static muon_status zero_absent_passive(muon_optimizer *optimizer) {
+  for (int64_t i = 0; i < optimizer->local_count; i++) {
+    const muon_local *local = &optimizer->locals[i];
+    const muon_entry *entry = &optimizer->layout.entries[local->parameter];
+    const muon_parameter *p = &entry->parameter;
+    if (p->cut != MUON_CUT_PASSIVE || entry->averaged || !local->shard || !local->gradient.absent ||
+        !optimizer->standings[local->parameter].active)
+      continue;
+    const muon_area area = muon_area_of_box(p->dims, &local->box);
+    muon_pass_add(&optimizer->pass, &area, &local->box,
+                  &(muon_move){.to = muon_local_gradient(optimizer, local)});
+  }
+  return muon_pass_flush(&optimizer->pass);
+}
+
 static muon_status average_passive(muon_optimizer *optimizer) {
+  MUON_TRY(zero_absent_passive(optimizer));
   muon_traffic *traffic = &optimizer->passive;
   const int32_t rounds = traffic->route.rounds;
   for (int32_t round = 0; round < rounds; round++) {

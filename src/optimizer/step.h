@@ -4,6 +4,14 @@
 
 #include "optimizer/optimizer.h"
 
+static inline muon_storage muon_local_gradient(const muon_optimizer *optimizer,
+                                               const muon_local *local) {
+  return (muon_storage){.data = local->gradient.tensor.data,
+                        .type = optimizer->layout.entries[local->parameter].parameter.gradient_type,
+                        .box = &local->box,
+                        .strides = local->gradient.tensor.strides};
+}
+
 /* exchange.c. Every rank posts the same transfers in the same order. Rounds are counted, so
  * `rounds` of 2 means rounds 0 and 1. */
 

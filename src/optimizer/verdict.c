@@ -70,7 +70,7 @@ muon_status muon_gradient_check(const muon_optimizer *optimizer, const muon_loca
   const muon_entry *entry = &optimizer->layout.entries[local->parameter];
   const muon_parameter *p = &entry->parameter;
   return muon_tensor_check(p->name, "gradient", p->dims, &local->box, gradient, p->gradient_type,
-                           entry->averaged && p->cut == MUON_CUT_PASSIVE);
+                           p->partial && p->cut == MUON_CUT_PASSIVE);
 }
 
 static muon_status take_gradient(muon_optimizer *optimizer, muon_local *local,
@@ -86,27 +86,33 @@ static muon_status take_gradient(muon_optimizer *optimizer, muon_local *local,
   return MUON_OK;
 }
 
-muon_status muon_ballot_open(muon_optimizer *optimizer, const muon_step_args *args) {
-  MUON_TRY(muon_optimizer_sound(optimizer));
-  MUON_REQUIRE(args, "the step's arguments are NULL");
+static muon_status check_arguments(const muon_optimizer *optimizer, const muon_step_args *args) {
   MUON_REQUIRE(args->gradients || optimizer->local_count == 0, "the array of gradients is NULL");
   MUON_REQUIRE(args->groups || args->group_count == 0, "the array of groups is NULL");
   MUON_REQUIRE(args->loss_scale == 0 ||
                    (args->loss_scale >= FLT_MIN && args->loss_scale <= FLT_MAX),
                "loss_scale is %g; it must be a positive fp32 number", args->loss_scale);
   for (int32_t g = 0; g < args->group_count; g++) MUON_TRY(check_group(&args->groups[g], g));
+  return MUON_OK;
+}
 
+muon_status muon_ballot_open(muon_optimizer *optimizer, const muon_step_args *args) {
+  MUON_TRY(muon_optimizer_sound(optimizer));
+  MUON_REQUIRE(args, "the step's arguments are NULL");
+  if (!args->skip) MUON_TRY(check_arguments(optimizer, args));
   optimizer->ballot.size = ballot_bytes(optimizer);
   ballot *b = memset(optimizer->ballot.data, 0, (size_t)optimizer->ballot.size);
   b->loss_scale = args->loss_scale > 0 ? args->loss_scale : 1;
   b->skip = args->skip;
   for (int64_t i = 0; i < optimizer->local_count; i++) {
     muon_local *local = &optimizer->locals[i];
-    if (!local->shard) continue;
+    /* An early gather still has to finish, but must not read memory that may be gone. */
+    if (args->skip) local->gradient = (muon_gradient){.absent = true};
+    if (!local->shard || args->skip) continue;
     const muon_parameter *p = &optimizer->layout.entries[local->parameter].parameter;
     vote *v = &b->votes[local->parameter];
     MUON_TRY(take_gradient(optimizer, local, &args->gradients[i], v));
-    if (p->cut == MUON_CUT_PASSIVE || args->skip) continue;
+    if (p->cut == MUON_CUT_PASSIVE) continue;
     MUON_REQUIRE(local->group < args->group_count,
                  "parameter '%s' is in group %d, but the step has %d groups", p->name, local->group,
                  args->group_count);
@@ -134,12 +140,8 @@ static muon_status measure_pieces(muon_optimizer *optimizer) {
     const muon_entry *entry = &optimizer->layout.entries[local->parameter];
     const muon_parameter *p = &entry->parameter;
     const muon_area area = muon_area_of_box(p->dims, &local->box);
-    const muon_tensor *gradient = &local->gradient.tensor;
     const muon_move move = {
-        .from = {.data = gradient->data,
-                 .type = p->gradient_type,
-                 .box = &local->box,
-                 .strides = gradient->strides},
+        .from = muon_local_gradient(optimizer, local),
         .keyed_shape = !entry->averaged && local->shard->holder_count > 1 ? p->shape : NULL,
         .tally = i};
     muon_pass_add(&optimizer->pass, &area, &local->box, &move);
@@ -197,9 +199,9 @@ static const char *objection(const muon_entry *entry, const vote *v) {
   if (v->groups_differ) return "its holders pass different hyperparameters";
   if (v->changed_early) return "the step's gradient is not the one that was handed over";
   if (v->gradients == 0) return NULL;
-  if (entry->averaged) {
+  if (entry->parameter.partial) {
     const bool stranded = entry->parameter.cut == MUON_CUT_PASSIVE && v->lacks_buffer;
-    return stranded ? "a replica without a gradient passes no buffer for the average" : NULL;
+    return stranded ? "a piece without a gradient passes no buffer for the average" : NULL;
   }
   if (v->gradients < entry->holder_count) return "only some of its pieces have a gradient";
   if (v->difference == 0) return NULL;

@@ -37,6 +37,7 @@ typedef struct muon_frame {
   int32_t optimizer;
   int32_t status;
   int32_t rank; /* a rank that makes this call */
+  bool gave_up; /* the sender missed a deadline, and takes no reply */
   int64_t payload_bytes;
   char text[1536]; /* the cause of an error, or a payload that fits */
 } muon_frame;
@@ -47,6 +48,7 @@ typedef struct muon_agreement {
   muon_frame frame;
   muon_frame reply;
   muon_frame children[MUON_FAN_OUT];
+  muon_message report; /* to the parent */
   muon_message up[MUON_FAN_OUT];
   muon_message down[MUON_FAN_OUT];
   bool arrived[MUON_FAN_OUT];

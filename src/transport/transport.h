@@ -6,8 +6,10 @@
 
 #include "device/device.h"
 
-/* Agreement goes up and down a tree of ranks. Gradients and updates alternate between two slots. */
-enum { MUON_SLOT_UP = 0, MUON_SLOT_GATHER = 1, MUON_SLOT_SCATTER = 3, MUON_SLOT_DOWN = 5 };
+/* Gradients and updates each alternate between two slots. Agreement goes down a tree of ranks on
+ * one, and up on two by turns, so that a rank can report to its parent while it still waits for a
+ * child. */
+enum { MUON_SLOT_GATHER = 0, MUON_SLOT_SCATTER = 2, MUON_SLOT_DOWN = 4, MUON_SLOT_UP = 5 };
 
 typedef struct muon_mpi_module {
   muon_module header;

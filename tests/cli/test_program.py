@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 
 KIMI = "tests/data/models/kimi-k2.json"
-# Open MPI leaks, from plug-ins that are unloaded before a suppression could name them.
-MPIRUN = "LSAN_OPTIONS=detect_leaks=0 launch/local-mpirun"
+MPIRUN = "launch/local-mpirun"
 SHAPES = "--shape 4x32x48 --shape 40x24 --layers 2"
 BENCH = f"muonshard bench {SHAPES} --steps 2 --warmup 1 --json"
 

@@ -21,13 +21,8 @@ add_test(NAME ordered-embedded COMMAND test-ranks --threads 5 ${suites})
 add_test(NAME ordered-service COMMAND test-ranks --threads 6 --services 3 ${suites})
 add_test(NAME ordered-deep COMMAND test-ranks --threads 36 --services 2 --trials 3 property)
 
-set(page ${PROJECT_SOURCE_DIR}/docs/c-api.md)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
-file(READ ${page} text)
-string(REGEX MATCH "```c\n([^`]*)```" block "${text}")
-file(CONFIGURE OUTPUT manual.c CONTENT "${CMAKE_MATCH_1}" @ONLY)
-add_executable(test-manual ${CMAKE_CURRENT_BINARY_DIR}/manual.c)
-target_link_libraries(test-manual PRIVATE muonshard)
+include(${PROJECT_SOURCE_DIR}/cmake/manual.cmake)
+muon_add_manual_program(test-manual c-api.md)
 add_test(NAME c-manual COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/manual $<TARGET_FILE:test-manual>
                                ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/muonshard
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

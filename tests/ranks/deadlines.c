@@ -6,7 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { RANKS = MUON_FAN_OUT + 8 };
+/* The payload is too long to ride in a frame. */
+enum { RANKS = MUON_FAN_OUT + 8, WORDS = 200 };
 
 typedef struct outcome {
   int32_t absent[2];
@@ -14,7 +15,7 @@ typedef struct outcome {
   muon_status statuses[RANKS];
   char causes[RANKS][MUON_ERROR_BYTES];
   muon_status later[RANKS];
-  int32_t gathered[RANKS][RANKS];
+  int32_t gathered[RANKS][RANKS][WORDS];
   muon_world *broken[RANKS]; /* which are never released */
 } outcome;
 
@@ -32,7 +33,8 @@ static void gather_ranks(const muon_link *link, void *context) {
   if (options.service) {
     result.statuses[rank] = muon_serve(world, NULL, false);
   } else {
-    result.statuses[rank] = muon_world_allgather(world, &rank, sizeof rank, result.gathered[rank]);
+    const int32_t mine[WORDS] = {[WORDS - 1] = rank};
+    result.statuses[rank] = muon_world_allgather(world, mine, sizeof mine, result.gathered[rank]);
   }
   snprintf(result.causes[rank], MUON_ERROR_BYTES, "%s", muon_last_error());
   result.later[rank] = muon_world_destroy(world);
@@ -51,7 +53,7 @@ Test(agreement, reaches_every_rank_of_a_deep_tree) {
     cr_assert(result.statuses[rank] == MUON_OK && result.later[rank] == MUON_OK, "%s",
               result.causes[rank]);
     for (int32_t i = 0; rank < result.trainers && i < result.trainers; i++) {
-      cr_assert_eq(result.gathered[rank][i], i);
+      cr_assert_eq(result.gathered[rank][i][WORDS - 1], i);
     }
   }
 }
@@ -77,6 +79,5 @@ Test(deadline, names_a_missing_first_rank) {
 
 Test(deadline, names_a_missing_rank_far_down_the_tree) {
   run(RANKS, RANKS, RANKS - 1, -1);
-  expect_timeout(1, "from rank 39");
-  for (int32_t rank = 0; rank < RANKS - 1; rank++) expect_timeout(rank, "no answer");
+  for (int32_t rank = 0; rank < RANKS - 1; rank++) expect_timeout(rank, "from rank 39");
 }

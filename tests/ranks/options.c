@@ -151,7 +151,33 @@ static void a_moved_weight_is_updated_where_it_lives(const test_rig *rig) {
   model_destroy(m);
 }
 
-const test option_tests[] = {TEST(a_delayed_update_lands_with_the_next_step, 1),
+static void one_trainer_can_skip_the_step_with_no_other_arguments(const test_rig *rig) {
+  model *m = early_model(rig);
+  OK(hand_over(m, 1));
+  OK(rig->rank == 0 ? muon_step(m->optimizer, &(muon_step_args){.skip = true}, &m->verdict)
+                    : model_step(m));
+  EXPECT(m->verdict.skipped, "the step was not skipped");
+  EXPECT_WEIGHT(m, 1, ZEROS, 0);
+  model_destroy(m);
+}
+
+static void a_delayed_update_past_fp16_is_refused(const test_rig *rig) {
+  model *m = model_create(rig);
+  model_add_chunk(m, jordan_matrix("w", 2, 2), -1);
+  m->config.delay = true;
+  OK(model_start(m));
+  model_set_gradient(m, 0, (float[4]){1e6F});
+  const muon_state_box box = {.name = "w",
+                              .field = MUON_FIELD_DELAYED_UPDATE,
+                              .whole = true,
+                              .tensor = m->gradients[0].tensor};
+  REFUSED(muon_state_write(m->optimizer, &box, 1, NULL), "too large to be an update");
+  model_destroy(m);
+}
+
+const test option_tests[] = {TEST(one_trainer_can_skip_the_step_with_no_other_arguments, 1),
+                             TEST(a_delayed_update_past_fp16_is_refused, 1),
+                             TEST(a_delayed_update_lands_with_the_next_step, 1),
                              TEST(a_nan_in_the_last_gradient_handed_over_skips_the_step, 1),
                              TEST(a_gradient_handed_over_is_final, 1),
                              TEST(the_bf16_wire_halves_the_bytes_without_bias, 1),

@@ -153,7 +153,9 @@ static void draw_shard_gradients(trial *t, const drawn *d, const shard *s, float
   const int64_t elements = parameter_elements(p);
   const bool averaged = is_averaged(d);
   const uint64_t seed = random_next(&t->random);
-  const int64_t idle = averaged && s->holders > 1 ? draw(t, 2 * (int64_t)t->rig->trainers) : -1;
+  /* One holder may lack its gradient, as long as the parameter's first element has one. */
+  const bool may_idle = p->partial && (s->holders > 1 || !lies_in(p, &s->box, 0));
+  const int64_t idle = may_idle ? draw(t, 2 * (int64_t)t->rig->trainers) : -1;
   bool first = true;
   for (int32_t rank = 0; rank < t->rig->trainers; rank++) {
     if (!holds(t, s, rank) || (!averaged && !first && rank != t->rig->rank)) continue;

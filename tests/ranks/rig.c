@@ -188,7 +188,9 @@ int32_t model_add_chunk(model *m, muon_parameter parameter, int32_t axis) {
 }
 
 muon_status model_start(model *m) {
-  return muon_optimizer_create(m->world, &m->config, m->pieces, m->count, &m->optimizer);
+  muon_config config = m->config;
+  if (config.early && config.device == MUON_DEVICE_CUDA) config.transport = MUON_TRANSPORT_STAGED;
+  return muon_optimizer_create(m->world, &config, m->pieces, m->count, &m->optimizer);
 }
 
 void model_set_gradient(model *m, int32_t piece, const float *whole) {

@@ -31,7 +31,7 @@ typedef struct exchange {
   void *context;
 } exchange;
 
-static bool is_control(int32_t slot) { return slot == MUON_SLOT_UP || slot == MUON_SLOT_DOWN; }
+static bool is_control(int32_t slot) { return slot >= MUON_SLOT_DOWN; }
 
 /* The batch of `rank` that can match a peer's batch in `slot`. */
 static batch *head(rank_state *rank, int32_t slot) {
