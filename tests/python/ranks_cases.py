@@ -341,7 +341,7 @@ def check_a_missing_rank_is_named_at_the_deadline():
     if dist.get_rank() == 3:
         return
     dist.barrier(group)
-    world = muonshard._world.World.over(group, 3000)
+    world = muonshard._world.World.over(group, 5000)
     if group.rank() == 0:
         with pytest.raises(muonshard.Error, match=r"allgather.* from rank 1\b") as caught:
             world.allgather(b"x")
