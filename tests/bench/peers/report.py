@@ -63,7 +63,7 @@ def replace_section(page: Path, name: str, text: str) -> None:
 
 
 def draw_chart(rows: list[Row], peers: tuple[str, ...], title: str, path: Path) -> None:
-    """Speeds relative to the first peer, on the input that is worst for the first contender."""
+    """Speeds relative to the fastest peer, on the input that is worst for the first contender."""
     from matplotlib.figure import Figure
 
     ours = next(iter(rows[0].results))
@@ -80,7 +80,7 @@ def draw_chart(rows: list[Row], peers: tuple[str, ...], title: str, path: Path) 
     ):
         bars = axes.barh(
             [place + (i - (len(names) - 1) / 2) * height for place in range(len(worst))],
-            [row.speedup(name, (names[1],)) for row in worst],
+            [row.speedup(name, peers) for row in worst],
             height,
             color=color,
             label="muonshard" if name == ours else name,
@@ -90,9 +90,11 @@ def draw_chart(rows: list[Row], peers: tuple[str, ...], title: str, path: Path) 
     labels = [re.sub(r"(?<=\d)x(?=\d)", "\N{MULTIPLICATION SIGN}", row.case) for row in worst]
     axes.set_yticks(range(len(worst)), labels, fontsize=9)
     axes.set(
-        ylim=(len(worst) - 0.5, -0.5), xlabel=f"Speed relative to {names[1]} (higher is better)"
+        ylim=(len(worst) - 0.5, -0.5),
+        xlabel="Speed relative to the fastest peer (higher is better)",
     )
     axes.margins(x=0.08)
+    axes.axvline(1, color="#555555", linewidth=0.6, linestyle=":")
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, fontsize=11)
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)

@@ -60,9 +60,9 @@ def make_step(name: str, weight: Tensor, gradient: Tensor) -> Callable[[], objec
     if name == STREAMING:
         update = functools.partial(baselines.muon_update, baselines.StreamingPower())
         return baselines.batched_step(update, weight, gradient, LR)
-    matrices = [parameter(w, g) for w, g in zip(weight, gradient, strict=True)]
     if name == DION:
-        return dion_muon(matrices, use_triton=device == "cuda").step
+        return dion_muon([parameter(weight, gradient)], use_triton=device == "cuda").step
+    matrices = [parameter(w, g) for w, g in zip(weight, gradient, strict=True)]
     return torch.optim.Muon(matrices, lr=LR).step
 
 
