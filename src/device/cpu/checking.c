@@ -57,11 +57,12 @@ static muon_status accumulate_truncating(int64_t rows, int64_t cols, int64_t ter
   return MUON_OK;
 }
 
-/* Only an fp32 result of halves can show the truncation. */
+/* Only an fp32 result from tensor cores can show the truncation. */
 muon_status muon_emulate_product(muon_cpu *worker, const muon_product *product, int64_t matrix,
                                  muon_rectangle area, float *c, int64_t ldc) {
   const muon_product *p = product;
-  const bool truncates = p->a.type == MUON_F16 && p->d.type == MUON_F32 && !p->deliver;
+  const bool truncates =
+      (p->a.type == MUON_F16 || p->a_bound > 0) && p->d.type == MUON_F32 && !p->deliver;
   float *sums = worker->tiles + 3 * TILE_FLOATS;
   const size_t sum_bytes = (size_t)(area.rows * area.cols) * sizeof(float);
   if (truncates) memset(sums, 0, sum_bytes);
