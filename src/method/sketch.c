@@ -1,8 +1,9 @@
 /* The low-rank correction that lets Q be stored in 16 bits; see rational.h. */
 #include "method/rational.h"
 
-/* Above the rounding of P^T P. Directions far below its root are left out of the first round. */
-#define SKETCH_SHIFT 2e-5F
+/* Above the rounding of P^T P, whose norm is up to about MUON_RANK. Directions far below its root
+ * are left to the second round. */
+#define SKETCH_SHIFT 5e-4F
 
 /* One round of Cholesky QR. */
 static muon_status orthonormalize(const muon_frame *frame, muon_stack to, muon_stack from) {

@@ -73,16 +73,6 @@ ON_EACH_DEVICE(degenerate_inputs_stay_in_the_band) {
   }
 }
 
-/* Equal elements of Q round alike, so the error depends on the size. */
-ON_EACH_DEVICE(constants_of_every_size_stay_in_the_band) {
-  for (int64_t n = 65; n < 100; n++) {
-    const matrix x = constant(n, n + 7, 1);
-    const svd input = matrix_svd(x);
-    const muon_method_options options = {.method = MUON_METHOD_GRAM_RATIONAL};
-    expect_in_band(options.method, &input, run_method(device, options, x), "a constant");
-  }
-}
-
 /* At these ranks, the third Polar Express step nearly cancels. */
 ON_EACH_DEVICE(flat_spectra_of_low_rank_stay_in_the_band) {
   expect_all_in_band(device, rank_of(56, 96, 192), "rank 56");

@@ -62,6 +62,21 @@ ON_EACH_DEVICE(jordan_steps_give_the_known_values_in_a_padded_matrix) {
   }
 }
 
+/* Equal elements of Q round alike, which changes a constant's gain by up to 0.14 uncorrected. */
+ON_EACH_DEVICE(a_constant_gets_its_exact_gain_without_a_fallback) {
+  for (int64_t n = 67; n < 300; n += 28) {
+    const matrix ones = matrix_zeros(n, n + 7);
+    for (int64_t i = 0; i < n * (n + 7); i++) ones.data[i] = 1;
+    const muon_recipe recipe =
+        recipe_for(device, (muon_method_options){.method = MUON_METHOD_GRAM_RATIONAL}, n, n + 7);
+    const muon_job job = job_for(device, ones);
+    cr_expect(run_jobs(device, &recipe, &job, 1).redone == 0, "n = %ld", n);
+    const double gain = expected_value(&recipe, 1) / matrix_norm(ones);
+    const double error = matrix_norm(matrix_sum(1, update_of(device, &recipe, &job), -gain, ones));
+    cr_expect(error < 0.03, "n = %ld: %g", n, error);
+  }
+}
+
 Test(constants, reach_their_tolerances) {
   double fraction = 0;
   double halley = 0;
