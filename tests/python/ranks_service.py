@@ -24,6 +24,10 @@ from ranks import first, scratch
 from support import METHODS, bare, noise, same, step, zeros
 
 
+# NCCL cannot take sends whose order depends on timing. On the CPU, "staged" changes nothing.
+EARLY = {"early": True, "transport": "staged"}
+
+
 def trained(layout, **options):
     model, optimizer = trainer(layout, **options)
     train(model, optimizer, layout, range(3))
@@ -81,13 +85,13 @@ def train_early(model, optimizer, layout, steps, poison=None):
 
 def check_handing_over_early_changes_no_bit():
     for layout, delay in (("fsdp", False), ("partial", True)):
-        model, optimizer = trainer(layout, early=True, delay=delay)
+        model, optimizer = trainer(layout, **EARLY, delay=delay)
         assert train_early(model, optimizer, layout, range(3)) == 6
         assert_same_weights(model, trained(layout, delay=delay, process_group=first(2))[0])
 
 
 def check_a_nan_in_the_last_gradient_handed_over_skips_the_step():
-    model, optimizer = trainer("partial", early=True)
+    model, optimizer = trainer("partial", **EARLY)
     train_early(model, optimizer, "partial", [0])
     before = weights_of(model), copy.deepcopy(optimizer.state_dict()["state"])
     last = model.model.layers[0].self_attn.q_proj.weight
