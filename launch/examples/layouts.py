@@ -1,5 +1,7 @@
 """Spreads a transformers MoE over the ranks. The optimizer needs to be told none of this."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -14,6 +16,9 @@ DEGREE = 2  # of replication, tensor parallelism or expert parallelism
 
 class ParallelExperts(nn.Module):
     """Each rank runs its own experts on the tokens of its whole expert-parallel group."""
+
+    gate_up_proj: DTensor
+    down_proj: DTensor
 
     def __init__(self, experts: nn.Module, mesh: DeviceMesh) -> None:
         super().__init__()
@@ -51,7 +56,7 @@ def data_rank(layout: str) -> tuple[int, int]:
     return dist.get_rank() // sharers, dist.get_world_size() // sharers
 
 
-def parallelize(model: nn.Module, layout: str) -> nn.Module:
+def parallelize(model: Any, layout: str) -> Any:
     device, ranks = model.device.type, dist.get_world_size()
     if layout == "partial":  # the optimizer averages the gradients
         return model
