@@ -169,8 +169,8 @@ muon_status muon_saves_draft(const char *directory, char draft[PATH_MAX]) {
 static muon_status prune(const char *directory, int32_t keep) {
   muon_bytes numbers = {0};
   muon_status status = muon_saves_list(directory, &numbers);
-  const int64_t count = numbers.data ? numbers.size / (int64_t)sizeof(int64_t) : 0;
-  for (int64_t i = 0; status == MUON_OK && i < count - keep; i++) {
+  const int64_t surplus = numbers.data ? numbers.size / (int64_t)sizeof(int64_t) - keep : 0;
+  for (int64_t i = 0; status == MUON_OK && i < surplus; i++) {
     char path[PATH_MAX];
     status = muon_saves_path(directory, ((const int64_t *)numbers.data)[i], path);
     if (status == MUON_OK) status = delete_whole(directory, path);
