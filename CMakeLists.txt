@@ -60,6 +60,7 @@ function(muon_add_module name)
   add_library(muon_${name} MODULE ${ARGN})
   target_link_libraries(muon_${name} PRIVATE muon_base)
   set_target_properties(muon_${name} PROPERTIES PREFIX "" OUTPUT_NAME ${name}
+                        BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON
                         LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/muonshard)
   install(TARGETS muon_${name} LIBRARY DESTINATION lib/muonshard)
 endfunction()

@@ -254,8 +254,9 @@ typedef struct muon_config {
   size_t size;
   muon_device_kind device;
   muon_resources resources;
-  /* Cap on a rank's scratch memory. 0: 256 MiB on the CPU and 4 GiB on a GPU, raised if one matrix
-   * needs more. A stated cap that is too small for one matrix is refused. */
+  /* Cap on a rank's scratch memory. 0: 4 GiB on a GPU; on the CPU, room for a matrix per thread,
+   * from 256 MiB to 4 GiB; and more if one matrix needs it. A stated cap that is too small for one
+   * matrix is refused. */
   int64_t workspace_bytes;
   double max_grad_norm; /* 0: no clipping. INFINITY only measures the norm. */
   uint64_t seed;        /* of stochastic rounding */

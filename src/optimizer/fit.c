@@ -6,6 +6,8 @@
 #include <string.h>
 
 #define MIB (INT64_C(1) << 20)
+#define SMALL_CAP (256 * MIB)
+#define LARGE_CAP (4096 * MIB)
 
 /* On a rank with traffic, half the cap goes to two slots for gradients and two for updates. */
 enum { GATHER_SLOT_SHARE = 6, SCATTER_SLOT_SHARE = 12 };
@@ -25,7 +27,7 @@ static muon_status combine_maxima(muon_bytes *total, const muon_bytes *part, voi
 
 static int64_t nominal_cap(const muon_settings *settings) {
   if (settings->workspace_bytes > 0) return settings->workspace_bytes;
-  return settings->device == MUON_DEVICE_CUDA ? 4096 * MIB : 256 * MIB;
+  return settings->device == MUON_DEVICE_CUDA ? LARGE_CAP : SMALL_CAP;
 }
 
 static muon_status build_routes(muon_optimizer *optimizer) {
@@ -52,7 +54,10 @@ static muon_status divide_cap(muon_setup *setup) {
   MUON_REQUIRE(needed <= cap || optimizer->settings.workspace_bytes == 0,
                "the workspace cap of %ld bytes is too small for one matrix; this rank needs %ld",
                cap, needed);
-  setup->cap_bytes = muon_max(cap, needed);
+  /* Threads scale best with a matrix each, so a default cap grows to give them one. */
+  const int64_t per_thread = optimizer->settings.workspace_bytes == 0 ? needed : 0;
+  setup->cap_bytes =
+      muon_max(muon_max(cap, needed), muon_min(per_thread * optimizer->device->threads, LARGE_CAP));
   setup->rounds.budget_bytes = setup->cap_bytes / shares;
   const int64_t units = setup->cap_bytes / MUON_ALIGNMENT;
   setup->slot_bytes[MUON_GATHER] = units / GATHER_SLOT_SHARE * MUON_ALIGNMENT;
