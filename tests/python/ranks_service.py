@@ -23,7 +23,6 @@ from moe import (
 from ranks import first, scratch
 from support import METHODS, bare, noise, same, step, zeros
 
-
 # NCCL cannot take sends whose order depends on timing. On the CPU, "staged" changes nothing.
 EARLY = {"early": True, "transport": "staged"}
 
