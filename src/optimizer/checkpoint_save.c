@@ -160,21 +160,32 @@ static muon_status draft(saving *s) {
   return muon_saves_draft(s->args->directory, s->draft);
 }
 
+static muon_status complete_draft(saving *s) {
+  MUON_TRY(share_claims(s, write_boxes(s)));
+  MUON_TRY(agree(s->optimizer, MUON_CALL_SAVE, MUON_OK, &s->shelves, muon_combine_append));
+  return agree(s->optimizer, MUON_CALL_SAVE, s->rank == 0 ? publish(s) : MUON_OK, NULL, NULL);
+}
+
+/* The others wait for this, or the first to exit would end the job with the disk still full. */
+static muon_status discard_draft(saving *s, muon_status status) {
+  char cause[MUON_ERROR_BYTES];
+  snprintf(cause, sizeof cause, "%s", muon_last_error());
+  muon_file_close(&s->file);
+  if (s->rank == 0 && s->draft[0]) muon_saves_discard(s->draft);
+  if (!s->optimizer->world->broken) (void)agree(s->optimizer, MUON_CALL_SAVE, MUON_OK, NULL, NULL);
+  return MUON_FAIL(status, "%s", cause);
+}
+
 /* All that follows the call's first agreement. */
 static muon_status save(saving *s) {
-  muon_optimizer *optimizer = s->optimizer;
-  const bool first = s->rank == 0;
   MUON_TRY(share_claims(s, list_items(s)));
-  MUON_TRY(
-      muon_checkpoint_share_path(optimizer, MUON_CALL_SAVE, first ? draft(s) : MUON_OK, s->draft));
-  MUON_TRY(share_claims(s, write_boxes(s)));
-  MUON_TRY(agree(optimizer, MUON_CALL_SAVE, MUON_OK, &s->shelves, muon_combine_append));
-  return agree(optimizer, MUON_CALL_SAVE, first ? publish(s) : MUON_OK, NULL, NULL);
+  muon_status status = muon_checkpoint_share_path(s->optimizer, MUON_CALL_SAVE,
+                                                  s->rank == 0 ? draft(s) : MUON_OK, s->draft);
+  if (status == MUON_OK) status = complete_draft(s);
+  return status == MUON_OK ? MUON_OK : discard_draft(s, status);
 }
 
 static muon_status finish(saving *s, muon_status status) {
-  muon_file_close(&s->file);
-  if (status != MUON_OK && s->rank == 0 && s->draft[0]) muon_saves_discard(s->draft);
   muon_manifest_destroy(&s->manifest);
   muon_mover_destroy(&s->mover);
   muon_items_destroy(&s->items);
