@@ -35,6 +35,8 @@ typedef struct muon_cuda {
   void *workspace;         /* its contents last for one operation */
   cudaEvent_t handover;    /* from one stream to the next */
   void *encode_tensor_map; /* the driver's function; NULL unless the Hopper kernels are in use */
+  void *get_context;       /* the driver's too */
+  void *set_context;
   bool in_range;           /* of NVTX */
 } muon_cuda;
 
@@ -90,6 +92,10 @@ int64_t muon_cuda_householder_bytes(const muon_cuda *cuda, int64_t side);
 
 /* d = alpha a b + beta c by cuBLAS, where c has the type of d and may be d. */
 muon_status muon_cuda_gemm(const muon_work *work, const muon_stack *d, float alpha,
+                           const muon_stack *a, const muon_stack *b, float beta,
+                           const muon_stack *c);
+/* The same without cuBLAS, for what it may have no kernel for. */
+muon_status muon_cuda_dots(const muon_work *work, const muon_stack *d, float alpha,
                            const muon_stack *a, const muon_stack *b, float beta,
                            const muon_stack *c);
 /* Runs an epilogue that has no product. */

@@ -2,6 +2,7 @@
 #include "device/cuda/backend.h"
 
 #include <cublasLt.h>
+#include <cuda.h>
 #include <cusolverDn.h>
 #include <nvtx3/nvToolsExt.h>
 #include <stdio.h>
@@ -40,18 +41,24 @@ static muon_status allocate(muon_device *device, muon_space space, int64_t bytes
   return MUON_OK;
 }
 
-/* A garbage collector may release and close on any thread, whose current GPU must not change. */
-static int visit(const muon_cuda *cuda) {
-  int previous = cuda->gpu;
-  cudaGetDevice(&previous);
+/* A garbage collector may release and close on any thread, whose current GPU must not change. The
+ * runtime takes a thread that has none for one on GPU 0, and going back there would make a context
+ * on it, so the driver is asked. */
+static CUcontext visit(const muon_cuda *cuda) {
+  CUcontext previous = NULL;
+  ((__typeof__(&cuCtxGetCurrent))cuda->get_context)(&previous);
   cudaSetDevice(cuda->gpu);
   return previous;
+}
+
+static void leave(const muon_cuda *cuda, CUcontext previous) {
+  ((__typeof__(&cuCtxSetCurrent))cuda->set_context)(previous);
 }
 
 static void release(muon_device *device, muon_space space, void *memory) {
   const muon_cuda *cuda = muon_cuda_of(device);
   if (!memory) return;
-  const int previous = visit(cuda);
+  CUcontext previous = visit(cuda);
   cudaDeviceSynchronize();
   if (space == MUON_SPACE_PINNED)
     cudaFreeHost(memory);
@@ -59,7 +66,7 @@ static void release(muon_device *device, muon_space space, void *memory) {
     cuda->allocator.release(cuda->allocator.context, memory);
   else
     cudaFree(memory);
-  cudaSetDevice(previous);
+  leave(cuda, previous);
 }
 
 static muon_status use_stream(muon_device *device, void *stream) {
@@ -92,8 +99,10 @@ static muon_status event_create(muon_device *device, muon_event **event) {
 }
 
 static void event_destroy(muon_device *device, muon_event *event) {
-  (void)device;
-  if (event) cudaEventDestroy((cudaEvent_t)event);
+  if (!event) return;
+  CUcontext previous = visit(muon_cuda_of(device));
+  cudaEventDestroy((cudaEvent_t)event);
+  leave(muon_cuda_of(device), previous);
 }
 
 static muon_status event_record(muon_device *device, muon_event *event) {
@@ -126,12 +135,12 @@ static void close_device(muon_device *device) {
   muon_cuda *cuda = muon_cuda_of(device);
   if (!cuda) return;
   mark(device, NULL);
-  const int previous = visit(cuda);
+  CUcontext previous = visit(cuda);
   release(device, MUON_SPACE_DEVICE, cuda->workspace);
   if (cuda->solver) cusolverDnDestroy(cuda->solver);
   if (cuda->blas) cublasLtDestroy(cuda->blas);
   if (cuda->handover) cudaEventDestroy(cuda->handover);
-  cudaSetDevice(previous);
+  leave(cuda, previous);
   free(cuda);
 }
 
@@ -199,21 +208,23 @@ static muon_status identify(int32_t gpu, muon_gpu_id *id) {
 }
 
 /* The module does not link the driver, so that it loads, and can say so, on a host with none. */
+static muon_status find_in_driver(const char *name, void **function) {
+  enum cudaDriverEntryPointQueryResult found = cudaDriverEntryPointSymbolNotFound;
+#if CUDART_VERSION >= 12050
+  MUON_CUDA_TRY(cudaGetDriverEntryPointByVersion(name, function, 12000, cudaEnableDefault, &found));
+#else
+  MUON_CUDA_TRY(cudaGetDriverEntryPoint(name, function, cudaEnableDefault, &found));
+#endif
+  MUON_CHECK(found == cudaDriverEntryPointSuccess, MUON_ERROR_DEVICE, "this driver lacks %s", name);
+  return MUON_OK;
+}
+
 static muon_status choose_kernels(muon_cuda *cuda, const struct cudaDeviceProp *properties) {
   const char *choice = getenv("MUONSHARD_HOPPER");
   if (!choice || !*choice || strcmp(choice, "0") == 0) return MUON_OK;
   MUON_REQUIRE(strcmp(choice, "1") == 0, "MUONSHARD_HOPPER is '%s'; it must be 0 or 1", choice);
   if (properties->major != 9) return MUON_OK;
-  enum cudaDriverEntryPointQueryResult found = cudaDriverEntryPointSymbolNotFound;
-#if CUDART_VERSION >= 12050
-  MUON_CUDA_TRY(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &cuda->encode_tensor_map,
-                                                 12000, cudaEnableDefault, &found));
-#else
-  MUON_CUDA_TRY(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &cuda->encode_tensor_map,
-                                        cudaEnableDefault, &found));
-#endif
-  MUON_CHECK(found == cudaDriverEntryPointSuccess, MUON_ERROR_DEVICE,
-             "MUONSHARD_HOPPER needs cuTensorMapEncodeTiled, which this driver lacks");
+  MUON_TRY(find_in_driver("cuTensorMapEncodeTiled", &cuda->encode_tensor_map));
   const size_t used = strlen(cuda->device.name);
   snprintf(cuda->device.name + used, sizeof cuda->device.name - used, " (Hopper kernels)");
   return MUON_OK;
@@ -221,7 +232,6 @@ static muon_status choose_kernels(muon_cuda *cuda, const struct cudaDeviceProp *
 
 static muon_status start(muon_cuda *cuda, const struct cudaDeviceProp *properties) {
   snprintf(cuda->device.name, sizeof cuda->device.name, "%.100s", properties->name);
-  MUON_CUDA_TRY(cudaSetDevice(cuda->gpu));
   MUON_TRY(choose_kernels(cuda, properties));
   MUON_CUDA_TRY(cudaEventCreateWithFlags(&cuda->handover, cudaEventDisableTiming));
   const cublasStatus_t blas = cublasLtCreate(&cuda->blas);
@@ -239,12 +249,19 @@ static muon_status open_device(const muon_resources *resources, muon_device **de
   MUON_CHECK(properties.major >= 8, MUON_ERROR_DEVICE,
              "GPU %d (%s) has compute capability %d.%d; 8.0 or higher is needed", resources->gpu,
              properties.name, properties.major, properties.minor);
+  void *get_context = NULL;
+  void *set_context = NULL;
+  MUON_CUDA_TRY(cudaSetDevice(resources->gpu));
+  MUON_TRY(find_in_driver("cuCtxGetCurrent", &get_context));
+  MUON_TRY(find_in_driver("cuCtxSetCurrent", &set_context));
   muon_cuda *cuda = NULL;
   MUON_NEW(cuda, 1);
   *cuda = (muon_cuda){.device = {.table = &table, .kind = MUON_DEVICE_CUDA, .threads = 1},
                       .gpu = resources->gpu,
                       .multiprocessors = properties.multiProcessorCount,
-                      .allocator = resources->allocator};
+                      .allocator = resources->allocator,
+                      .get_context = get_context,
+                      .set_context = set_context};
   const muon_status status = start(cuda, &properties);
   if (status == MUON_OK)
     *device = &cuda->device;

@@ -17,8 +17,8 @@ typedef struct problem {
   cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t first;
   cublasLtMatrixLayoutOpaque_t second;
-  cublasLtMatrixLayoutOpaque_t addend;
   cublasLtMatrixLayoutOpaque_t output;
+  cublasLtMatrixLayout_t addend; /* &output, for a product in place */
 } problem;
 
 static muon_status describe_stack(const muon_stack *stack, int32_t count,
@@ -68,27 +68,46 @@ static muon_status state_preferences(cublasLtMatmulPreference_t preference) {
   return MUON_OK;
 }
 
-/* Split-K may add in fp16, and cuBLAS 13.1 has a wrong kernel for it (NVIDIA's issue 6580689). The
- * preferences rule out its reductions, but do not promise an unsplit sum. So this takes the first
- * candidate that has one, or else unsplits the best. */
-static muon_status choose_unsplit(const cublasLtMatmulHeuristicResult_t *candidates, int count,
-                                  cublasLtMatmulAlgo_t *algorithm) {
-  MUON_CHECK(count > 0, MUON_ERROR_DEVICE, "cuBLAS has no kernel");
-  for (int i = 0; i < count; i++) {
-    int32_t splits = 0;
-    size_t written = 0;
-    *algorithm = candidates[i].algo;
-    BLAS_TRY(cublasLtMatmulAlgoConfigGetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
-                                                  &splits, sizeof splits, &written));
-    if (splits == 0 || splits == 1) return MUON_OK;
-  }
+/* Split-K may add in fp16, and cuBLAS 13.1 has a wrong kernel for it (NVIDIA's issue 6580689). */
+static bool is_unsplit(const cublasLtMatmulAlgo_t *algorithm) {
+  int32_t splits = 0;
+  size_t written = 0;
+  return cublasLtMatmulAlgoConfigGetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
+                                              sizeof splits, &written) == CUBLAS_STATUS_SUCCESS &&
+         (splits == 0 || splits == 1);
+}
+
+/* Returns whether cuBLAS accepts the changed algorithm. */
+static bool unsplit(const muon_cuda *cuda, problem *p, cublasLtMatmulAlgo_t *algorithm) {
   const int32_t one = 1;
   const uint32_t scheme = CUBLASLT_REDUCTION_SCHEME_NONE;
-  *algorithm = candidates[0].algo;
-  BLAS_TRY(cublasLtMatmulAlgoConfigSetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &one,
-                                                sizeof one));
-  BLAS_TRY(cublasLtMatmulAlgoConfigSetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME,
-                                                &scheme, sizeof scheme));
+  cublasLtMatmulHeuristicResult_t needs;
+  return cublasLtMatmulAlgoConfigSetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &one,
+                                              sizeof one) == CUBLAS_STATUS_SUCCESS &&
+         cublasLtMatmulAlgoConfigSetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME,
+                                              &scheme, sizeof scheme) == CUBLAS_STATUS_SUCCESS &&
+         cublasLtMatmulAlgoCheck(cuda->blas, &p->operation, &p->first, &p->second, p->addend,
+                                 &p->output, algorithm, &needs) == CUBLAS_STATUS_SUCCESS &&
+         needs.workspaceSize <= MUON_CUDA_WORKSPACE_BYTES;
+}
+
+/* The preferences rule out split-K's reductions, but do not promise an unsplit sum. So this takes
+ * the first candidate that has one, or else the first that can be given one, or else none. */
+static muon_status choose(const muon_cuda *cuda, problem *p, cublasLtMatmulAlgo_t *algorithm,
+                          bool *chosen) {
+  cublasLtMatmulPreferenceOpaque_t preference;
+  cublasLtMatmulHeuristicResult_t candidates[CANDIDATES];
+  int found = 0;
+  MUON_TRY(state_preferences(&preference));
+  const cublasStatus_t search =
+      cublasLtMatmulAlgoGetHeuristic(cuda->blas, &p->operation, &p->first, &p->second, p->addend,
+                                     &p->output, &preference, CANDIDATES, candidates, &found);
+  if (search == CUBLAS_STATUS_NOT_SUPPORTED) return MUON_OK;
+  BLAS_TRY(search);
+  for (int i = 0; i < 2 * found && !*chosen; i++) {
+    *algorithm = candidates[i % found].algo;
+    *chosen = i < found ? is_unsplit(algorithm) : unsplit(cuda, p, algorithm);
+  }
   return MUON_OK;
 }
 
@@ -98,24 +117,25 @@ static muon_status multiply(const muon_work *work, const muon_stack *d, float al
   const muon_cuda *cuda = muon_cuda_of(work->device);
   const int32_t count = (int32_t)work->count;
   problem p;
+  cublasLtMatrixLayoutOpaque_t addend;
   MUON_TRY(describe_operation(a, b, &p.operation));
   MUON_TRY(describe_stack(b, count, &p.first));
   MUON_TRY(describe_stack(a, count, &p.second));
-  MUON_TRY(describe_stack(c, count, &p.addend));
+  MUON_TRY(describe_stack(c, count, &addend));
   MUON_TRY(describe_stack(d, count, &p.output));
-  cublasLtMatrixLayout_t addend = c->data == d->data ? &p.output : &p.addend;
+  p.addend = c->data == d->data ? &p.output : &addend;
 
-  cublasLtMatmulPreferenceOpaque_t preference;
-  cublasLtMatmulHeuristicResult_t candidates[CANDIDATES];
   cublasLtMatmulAlgo_t algorithm;
-  int found = 0;
-  MUON_TRY(state_preferences(&preference));
-  BLAS_TRY(cublasLtMatmulAlgoGetHeuristic(cuda->blas, &p.operation, &p.first, &p.second, addend,
-                                          &p.output, &preference, CANDIDATES, candidates, &found));
-  MUON_TRY(choose_unsplit(candidates, found, &algorithm));
-  BLAS_TRY(cublasLtMatmul(cuda->blas, &p.operation, &alpha, b->data, &p.first, a->data, &p.second,
-                          &beta, c->data, addend, d->data, &p.output, &algorithm, cuda->workspace,
-                          MUON_CUDA_WORKSPACE_BYTES, work->device->stream));
+  bool chosen = false;
+  /* The heuristic has been known to fail on a side of 1, with CUBLAS_STATUS_INVALID_VALUE. */
+  if (d->rows > 1 && d->cols > 1 && a->cols > 1) MUON_TRY(choose(cuda, &p, &algorithm, &chosen));
+  const cublasStatus_t product =
+      chosen ? cublasLtMatmul(cuda->blas, &p.operation, &alpha, b->data, &p.first, a->data,
+                              &p.second, &beta, c->data, p.addend, d->data, &p.output, &algorithm,
+                              cuda->workspace, MUON_CUDA_WORKSPACE_BYTES, work->device->stream)
+             : CUBLAS_STATUS_NOT_SUPPORTED;
+  if (product == CUBLAS_STATUS_NOT_SUPPORTED) return muon_cuda_dots(work, d, alpha, a, b, beta, c);
+  BLAS_TRY(product);
   return MUON_OK;
 }
 

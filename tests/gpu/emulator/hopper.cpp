@@ -6,6 +6,8 @@
 #include "device/element.h"
 
 #include <deque>
+#include <map>
+#include <string>
 #include <vector>
 
 namespace {
@@ -105,11 +107,15 @@ CUresult encode(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, voi
 
 } // namespace
 
-cudaError_t cudaGetDriverEntryPointByVersion(const char *, void **function, unsigned,
+cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **function, unsigned,
                                              unsigned long long,
                                              cudaDriverEntryPointQueryResult *found) {
   const decltype(&cuTensorMapEncodeTiled) checked = encode;
-  *function = reinterpret_cast<void *>(checked);
+  const std::map<std::string, void *> driver = {
+      {"cuTensorMapEncodeTiled", reinterpret_cast<void *>(checked)},
+      {"cuCtxGetCurrent", reinterpret_cast<void *>(cuCtxGetCurrent)},
+      {"cuCtxSetCurrent", reinterpret_cast<void *>(cuCtxSetCurrent)}};
+  *function = driver.at(symbol);
   *found = cudaDriverEntryPointSuccess;
   return cudaSuccess;
 }

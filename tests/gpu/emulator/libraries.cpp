@@ -59,6 +59,9 @@ struct operand {
 
 cudaStream_t solver_stream;
 
+/* An output with so few rows meets one of the ways in which cuBLASLt may be unwilling. */
+enum { NOT_SUPPORTED = 2, NONE_FOUND, SPLIT, ALWAYS_SPLIT, REFUSED_LATE };
+
 } // namespace
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *) { return CUBLAS_STATUS_SUCCESS; }
@@ -66,19 +69,39 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t) { return CUBLAS_STATUS_SUCCESS;
 
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-    cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatmulPreference_t, int,
+    cublasLtMatrixLayout_t, cublasLtMatrixLayout_t Ddesc, cublasLtMatmulPreference_t, int,
     cublasLtMatmulHeuristicResult_t heuristicResultsArray[], int *returnAlgoCount) {
+  const operand d(nullptr, Ddesc);
+  if (d.rows == 1 || d.cols == 1) return CUBLAS_STATUS_INVALID_VALUE;
+  if (d.rows == NOT_SUPPORTED) return CUBLAS_STATUS_NOT_SUPPORTED;
   heuristicResultsArray[0] = {};
-  *returnAlgoCount = 1;
-  return CUBLAS_STATUS_SUCCESS;
+  const int32_t splits = d.rows == ALWAYS_SPLIT || d.rows == SPLIT ? 4 : 1;
+  *returnAlgoCount = d.rows != NONE_FOUND;
+  return cublasLtMatmulAlgoConfigSetAttribute(
+      &heuristicResultsArray[0].algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits, sizeof splits);
+}
+
+cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t, cublasLtMatmulDesc_t,
+                                       cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+                                       cublasLtMatrixLayout_t, cublasLtMatrixLayout_t Ddesc,
+                                       const cublasLtMatmulAlgo_t *,
+                                       cublasLtMatmulHeuristicResult_t *result) {
+  *result = {};
+  return operand(nullptr, Ddesc).rows == ALWAYS_SPLIT ? CUBLAS_STATUS_INVALID_VALUE
+                                                      : CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc, const void *alpha,
                               const void *A, cublasLtMatrixLayout_t Adesc, const void *B,
                               cublasLtMatrixLayout_t Bdesc, const void *beta, const void *C,
                               cublasLtMatrixLayout_t Cdesc, void *D, cublasLtMatrixLayout_t Ddesc,
-                              const cublasLtMatmulAlgo_t *, void *, size_t, cudaStream_t stream) {
+                              const cublasLtMatmulAlgo_t *algo, void *, size_t,
+                              cudaStream_t stream) {
   const operand a(A, Adesc), b(B, Bdesc), c(C, Cdesc), d(D, Ddesc);
+  if (d.rows == REFUSED_LATE) return CUBLAS_STATUS_NOT_SUPPORTED;
+  EXPECT(d.rows != ALWAYS_SPLIT);
+  EXPECT(attribute<int32_t>(cublasLtMatmulAlgoConfigGetAttribute, algo,
+                            CUBLASLT_ALGO_CONFIG_SPLITK_NUM) == 1);
   const auto get = cublasLtMatmulDescGetAttribute;
   const bool turn_a = attribute<int32_t>(get, computeDesc, CUBLASLT_MATMUL_DESC_TRANSA);
   const bool turn_b = attribute<int32_t>(get, computeDesc, CUBLASLT_MATMUL_DESC_TRANSB);

@@ -2,6 +2,7 @@
 #include "emulator.h"
 
 #include <cstring>
+#include <cuda.h>
 #include <deque>
 #include <map>
 #include <memory>
@@ -12,6 +13,7 @@
 struct CUevent_st {
   cudaStream_t stream;
   size_t position;
+  int gpu = -1;
 };
 
 namespace {
@@ -31,7 +33,7 @@ std::map<const char *, size_t, std::greater<>> pinned_blocks;
 char *const arena = static_cast<char *>(
     mmap(nullptr, ARENA_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 size_t arena_used;
-int current_gpu;
+thread_local int current_gpu = -1;
 
 /* Opens device memory for as long as one of these lives. */
 struct access {
@@ -57,7 +59,7 @@ bool reach(CUevent_st mark) {
 }
 
 CUevent_st end_of(cudaStream_t stream) {
-  return {stream, queues[stream].finished + queues[stream].work.size()};
+  return {stream, queues[stream].finished + queues[stream].work.size(), current_gpu};
 }
 
 bool is_pageable(const void *memory, size_t bytes) {
@@ -74,6 +76,7 @@ bool is_pageable(const void *memory, size_t bytes) {
 } // namespace
 
 void emulator::enqueue(cudaStream_t stream, std::function<bool()> work) {
+  EXPECT(current_gpu >= 0);
   queues[stream].work.push_back(std::move(work));
 }
 
@@ -81,8 +84,13 @@ bool emulator::advance(cudaStream_t stream) { return reach(end_of(stream)); }
 
 cudaError_t cudaDriverGetVersion(int *version) { return *version = CUDART_VERSION, cudaSuccess; }
 cudaError_t cudaGetDeviceCount(int *count) { return *count = GPUS, cudaSuccess; }
-cudaError_t cudaGetDevice(int *device) { return *device = current_gpu, cudaSuccess; }
 cudaError_t cudaSetDevice(int device) { return current_gpu = device, cudaSuccess; }
+CUresult cuCtxSetCurrent(CUcontext ctx) {
+  return current_gpu = int(intptr_t(ctx) - 1), CUDA_SUCCESS;
+}
+CUresult cuCtxGetCurrent(CUcontext *pctx) {
+  return *pctx = CUcontext(intptr_t(current_gpu) + 1), CUDA_SUCCESS;
+}
 const char *cudaGetErrorString(cudaError_t) { return "an emulated error"; }
 
 /* With so few multiprocessors, small products have several strips and several tiles to a block. */
@@ -169,12 +177,13 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
-  return *event = new CUevent_st{}, cudaSuccess;
+  return *event = new CUevent_st{nullptr, 0, current_gpu}, cudaSuccess;
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  EXPECT(event->gpu == current_gpu);
   return *event = end_of(stream), cudaSuccess;
 }
 
