@@ -45,7 +45,15 @@ typedef struct muon_work {
   int32_t *flags;       /* device memory, one per matrix */
   void *spare;          /* the device's own scratch; its contents last for one operation */
   int64_t spare_bytes;  /* at least what spare_bytes() asked for */
+  /* NULL, or device memory for one float per matrix. It lets prepare store x before it knows |x|,
+   * and owe a factor in [MUON_LEAST_OWED, MUON_MOST_OWED], which muon_sum.owed_power makes good. A
+   * device that never owes may ignore both. */
+  float *owed;
 } muon_work;
+
+/* Within these, fp16 has the range for x and for what takes up the factor. */
+#define MUON_LEAST_OWED 0x1p-5F
+#define MUON_MOST_OWED 8.0F
 
 /* Element (r, c) of matrix i is data[i stride + r ld + c], or data[i stride + c ld + r] if the
  * stack is transposed. `data`, `ld` and `stride` are multiples of 16 bytes, while `rows` and `cols`
@@ -72,6 +80,7 @@ typedef struct muon_term {
 typedef struct muon_sum {
   muon_term terms[MUON_MAX_TERMS];
   float identity;
+  int32_t owed_power; /* the whole result is multiplied so many times by muon_work.owed, if any */
 } muon_sum;
 
 typedef enum muon_fill {
@@ -124,7 +133,8 @@ struct muon_algebra {
                          bool single);
 
   /* Forms each job's x, of the stack's shape, and stores x norm / |x| (see muon_job and
-   * element.h). Unless `advance`, the momentum has been updated already and is only read. */
+   * element.h), divided by what it owes. Unless `advance`, the momentum has been updated already
+   * and is only read. */
   muon_status (*prepare)(const muon_work *work, const muon_stack *x, float norm, bool advance);
 
   muon_status (*product)(const muon_work *work, const muon_product *product);

@@ -66,6 +66,7 @@ muon_footprint muon_frame_place(muon_device *device, const muon_recipe *recipe, 
   arena *inputs = (rational || streaming) && !algebra->spread ? &lasting : &passing;
   frame->work.flags = take(&passing, count * (int64_t)sizeof(int32_t));
   frame->x = take_x(frame, inputs, type, corrected ? MUON_RANK : 0);
+  if (type == MUON_F16) frame->work.owed = take(inputs, count * (int64_t)sizeof(float));
   for (int i = 0; i < (streaming ? 5 : 4); i++) {
     frame->squares[i] = take_stack(frame, &passing, rational ? MUON_F32 : type, n, n);
   }
@@ -94,6 +95,7 @@ muon_frame muon_frame_select(const muon_frame *frame, int64_t matrix) {
   muon_frame one = *frame;
   one.work.count = 1;
   one.work.jobs += matrix;
+  if (one.work.owed) one.work.owed += matrix;
   select_matrix(&one.x, matrix);
   select_matrix(&one.saved, matrix);
   return one;
@@ -145,14 +147,23 @@ muon_status muon_combine(const muon_frame *frame, muon_stack d, muon_sum sum) {
 
 muon_status muon_gram(const muon_frame *frame, muon_stack g, muon_stack x) {
   const float bound = muon_frame_bound(frame, X_BOUND);
-  return muon_multiply(frame, (muon_product){.d = g,
-                                             .alpha = 1 / (MUON_X_NORM * MUON_X_NORM),
-                                             .a = x,
-                                             .b = muon_transposed(x),
-                                             .d_fill = MUON_FILL_SYMMETRIC,
-                                             .a_bound = bound,
-                                             .b_bound = bound,
-                                             .long_sum = g.type == MUON_F32});
+  /* A device may form G in fp32 to scale it. The next three squares hold that for a whole batch,
+   * while the spare memory would cut a large one into groups, which multiply more slowly. */
+  const int64_t idle_bytes = 3 * ((char *)frame->squares[2].data - (char *)frame->squares[1].data);
+  muon_frame roomy = *frame;
+  if (frame->work.owed && idle_bytes > frame->work.spare_bytes) {
+    roomy.work.spare = frame->squares[1].data;
+    roomy.work.spare_bytes = idle_bytes;
+  }
+  return muon_multiply(&roomy, (muon_product){.d = g,
+                                              .alpha = 1 / (MUON_X_NORM * MUON_X_NORM),
+                                              .a = x,
+                                              .b = muon_transposed(x),
+                                              .sum.owed_power = 2,
+                                              .d_fill = MUON_FILL_SYMMETRIC,
+                                              .a_bound = bound,
+                                              .b_bound = bound,
+                                              .long_sum = g.type == MUON_F32});
 }
 
 muon_status muon_deliver(const muon_frame *frame, muon_stack q, float q_bound, muon_stack x,

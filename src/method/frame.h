@@ -1,6 +1,7 @@
 /* What the methods share: their buffers, and products that read like formulas.
  *
- * X is n x m with n <= m. A tall matrix is seen through a transposed stack, never copied. */
+ * X is n x m with n <= m. A tall matrix is seen through a transposed stack, never copied. An X in
+ * fp16 may owe a factor (see muon_work). G takes it up twice, and the Q that multiplies X once. */
 #ifndef MUON_FRAME_H
 #define MUON_FRAME_H
 
@@ -101,7 +102,7 @@ muon_status muon_symmetric(const muon_frame *frame, muon_stack d, float alpha, m
                            muon_stack b, muon_sum sum);
 muon_status muon_combine(const muon_frame *frame, muon_stack d, muon_sum sum);
 
-/* g = X X^T, for X of norm 1. */
+/* g = X X^T, for X of norm 1, in the first square. If X may owe, the other squares are lost. */
 muon_status muon_gram(const muon_frame *frame, muon_stack g, muon_stack x);
 /* The jobs' updates = q x, for x of norm 1. `staging` is like x. */
 muon_status muon_deliver(const muon_frame *frame, muon_stack q, float q_bound, muon_stack x,

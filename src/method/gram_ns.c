@@ -5,10 +5,10 @@
 
 #include <math.h>
 
-/* d = alpha a b + beta c + identity I */
+/* d = alpha a b + beta c */
 static muon_status symmetric(const muon_frame *frame, muon_stack d, float alpha, muon_stack a,
-                             muon_stack b, float beta, muon_stack c, float identity) {
-  return muon_symmetric(frame, d, alpha, a, b, (muon_sum){{{beta, c}}, identity});
+                             muon_stack b, float beta, muon_stack c) {
+  return muon_symmetric(frame, d, alpha, a, b, (muon_sum){.terms = {{beta, c}}});
 }
 
 /* Steps [first, end). `a` stays out of Z, where rounding would lose the rest against it. */
@@ -22,17 +22,19 @@ static muon_status run_segment(const muon_frame *frame, muon_stack x, int32_t fi
   for (int32_t step = first; step < end; step++) {
     const float *k = frame->recipe->coefficients[step];
     if (end - first == 1) {
-      MUON_TRY(symmetric(frame, q, k[2], r, r, k[1], r, k[0])); /* Q = c R R + b R + a I */
+      const muon_sum rest = {.terms = {{k[1], r}}, .identity = k[0], .owed_power = 1};
+      MUON_TRY(muon_symmetric(frame, q, k[2], r, r, rest)); /* Q = c R R + b R + a I */
       break;
     }
-    MUON_TRY(symmetric(frame, z, k[2], r, r, k[1], r, 0)); /* Z = c R R + b R */
+    MUON_TRY(symmetric(frame, z, k[2], r, r, k[1], r)); /* Z = c R R + b R */
     if (step == first) {
-      MUON_TRY(muon_combine(frame, q, (muon_sum){.terms = {{1, z}}, .identity = k[0]}));
+      MUON_TRY(
+          muon_combine(frame, q, (muon_sum){.terms = {{1, z}}, .identity = k[0], .owed_power = 1}));
     } else {
       const muon_stack old = q;
       q = other;
       other = old;
-      MUON_TRY(symmetric(frame, q, 1, old, z, k[0], old, 0)); /* Q = Q Z + a Q */
+      MUON_TRY(symmetric(frame, q, 1, old, z, k[0], old)); /* Q = Q Z + a Q */
     }
     if (step + 1 == end) break;
     /* R = (Z + a) R (Z + a). After a restart R is large and Z + a nearly singular, and mirroring
@@ -45,7 +47,7 @@ static muon_status run_segment(const muon_frame *frame, muon_stack x, int32_t fi
                                           .b = z,
                                           .sum.terms = {{k[0], r}},
                                           .d_fill = whole ? MUON_FILL_FULL : MUON_FILL_SYMMETRIC}));
-    MUON_TRY(symmetric(frame, r, 1, z, other, k[0], other, 0));
+    MUON_TRY(symmetric(frame, r, 1, z, other, k[0], other));
   }
   *result = q;
   return MUON_OK;
@@ -53,13 +55,15 @@ static muon_status run_segment(const muon_frame *frame, muon_stack x, int32_t fi
 
 muon_status muon_ns_run(const muon_frame *frame) {
   const muon_recipe *recipe = frame->recipe;
+  muon_frame settled = *frame; /* only the first segment's X owes anything */
+  settled.work.owed = NULL;
   muon_stack x = frame->x;
   muon_stack y = frame->y;
   for (int32_t first = 0;;) {
     int32_t end = first + 1;
     while (end < recipe->steps && !recipe->restart_after[end - 1]) end++;
     muon_stack q;
-    MUON_TRY(run_segment(frame, x, first, end, &q));
+    MUON_TRY(run_segment(first == 0 ? frame : &settled, x, first, end, &q));
     if (end == recipe->steps) return muon_deliver(frame, q, 0, x, y);
     MUON_TRY(muon_plain(frame, y, q, x));
     const muon_stack old = x;

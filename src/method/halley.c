@@ -35,7 +35,8 @@ static muon_status form_z(const muon_frame *frame, muon_stack w, muon_stack z) {
   const muon_stack y = half_of(frame, 2, 1);
   const float cross = 2 * k.u * k.v * k.shift;
   const float square = k.v * k.v * k.shift;
-  const muon_sum rest = {{{k.u * k.u, frame->squares[0]}, {square - cross, w}}, cross};
+  const muon_sum rest = {.terms = {{k.u * k.u, frame->squares[0]}, {square - cross, w}},
+                         .identity = cross};
   MUON_TRY(muon_symmetric(frame, r, -square, w, w, rest));
   MUON_TRY(muon_symmetric(frame, y, k.p[3], r, r, (muon_sum){.terms = {{k.p[2], r}}}));
   return muon_symmetric(frame, z, 1, r, y, (muon_sum){.terms = {{k.p[1], r}}});
@@ -72,12 +73,13 @@ static muon_status form_correction(const muon_frame *frame, muon_stack t, muon_s
   const muon_stack hp = muon_retyped(scratch, z.type);
   MUON_TRY(apply_h(frame, t, exact, scratch));
   MUON_TRY(muon_combine(frame, hp, (muon_sum){.terms = {{1, exact}}}));
-  MUON_TRY(
-      muon_multiply(frame, (muon_product){.d = exact,
-                                          .alpha = 1,
-                                          .a = z,
-                                          .b = hp,
-                                          .sum.terms = {{muon_halley_constants.p[0], exact}}}));
+  MUON_TRY(muon_multiply(
+      frame,
+      (muon_product){.d = exact,
+                     .alpha = 1,
+                     .a = z,
+                     .b = hp,
+                     .sum = {.terms = {{muon_halley_constants.p[0], exact}}, .owed_power = 1}}));
   return muon_multiply(
       frame,
       (muon_product){
@@ -96,8 +98,9 @@ muon_status muon_halley_finish(const muon_frame *frame) {
   MUON_TRY(muon_inverse_cholesky(frame, frame->squares[0], k.shift, frame->squares[2], t));
   MUON_TRY(form_w(frame, t, w, z));
   MUON_TRY(form_z(frame, w, z));
-  MUON_TRY(
-      muon_symmetric(frame, q, k.v, z, w, (muon_sum){{{k.v * k.p[0], w}, {k.u, z}}, k.u * k.p[0]}));
+  const muon_sum rest = {
+      .terms = {{k.v * k.p[0], w}, {k.u, z}}, .identity = k.u * k.p[0], .owed_power = 1};
+  MUON_TRY(muon_symmetric(frame, q, k.v, z, w, rest));
   MUON_TRY(form_correction(frame, t, z, q, muon_columns(left, 0, MUON_RANK)));
   return muon_sketch_deliver(frame, 0);
 }

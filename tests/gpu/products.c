@@ -65,6 +65,8 @@ static twin make_twin(const trial *t, muon_dtype type, int64_t rows, int64_t col
 
 enum { A, B, D, TERMS, TWINS = TERMS + MUON_MAX_TERMS };
 
+static float owed_by(int64_t matrix) { return 0.9F - 0.25F * (float)(matrix % 3); }
+
 static void check_row(const trial *t, const twin *all, const twin *result, int64_t matrix,
                       int64_t row, double *sums) {
   const muon_product *p = &t->product;
@@ -75,6 +77,7 @@ static void check_row(const trial *t, const twin *all, const twin *result, int64
       const twin *term = p->sum.terms[i].stack.data == p->d.data ? &all[D] : &all[TERMS + i];
       if (p->sum.terms[i].scale != 0) wanted += p->sum.terms[i].scale * at(term, matrix, row, col);
     }
+    wanted *= pow(owed_by(matrix), p->sum.owed_power);
     /* Truncation, which tensor cores have, adds up only where all terms have one sign. */
     const double noise = (t->least < 0 ? 4e-7 : 1e-5) * (double)(t->depth + 8);
     const double error = fabs(at(result, matrix, row, col) - wanted);
@@ -137,7 +140,10 @@ static void run(trial t) {
   const int64_t side =
       t.rows + t.cols + t.depth - length - muon_min(muon_min(t.rows, t.cols), t.depth);
   const muon_algebra *algebra = device->table->algebra;
-  muon_work work = {.device = device, .count = t.count};
+  float *owed = host_memory(4 * t.count);
+  for (int64_t i = 0; i < t.count; i++) owed[i] = owed_by(i);
+  muon_work work = {
+      .device = device, .count = t.count, .owed = uploaded(device, owed, 4 * t.count)};
   work.spare_bytes = algebra->spare_bytes(device, t.count / 2 + 1, side, length, true);
   work.spare = device_memory(device, work.spare_bytes);
   OK(algebra->product(&work, p));
@@ -176,11 +182,23 @@ static trial draw_trial(uint64_t number, muon_dtype from, int64_t low, int64_t h
   p->sum.identity = between(0, 2) ? 0 : 3;
   for (int i = 0; i < MUON_MAX_TERMS; i++)
     p->sum.terms[i].scale = between(0, 2) ? 0 : 1.5F - (float)i;
+  p->sum.owed_power = between(0, 1) ? 0 : (int32_t)between(1, 2);
   return t;
 }
 
 Test(products, halves_over_several_tiles_match_float64) {
   for (uint64_t i = 1000; i < 1018; i++) run(draw_trial(i, MUON_F16, 128, 420));
+}
+
+/* The shapes for which cuBLAS is likeliest to have no kernel, or only one that splits its sums. */
+Test(products, tiny_and_thin_shapes_match_float64) {
+  for (uint64_t i = 0; i < 192; i++) {
+    trial t = draw_trial(4000 + i, i / 3 % 2 ? MUON_F16 : MUON_F32, 1, 8);
+    const muon_product *p = &t.product;
+    t.row_step = 1;
+    if (p->a_fill == MUON_FILL_FULL && p->b_fill == MUON_FILL_FULL && i % 4 == 0) t.depth += 5000;
+    run(t);
+  }
 }
 
 Test(products, split_operands_keep_21_bits) {

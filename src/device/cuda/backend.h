@@ -37,7 +37,7 @@ typedef struct muon_cuda {
   void *encode_tensor_map; /* the driver's function; NULL unless the Hopper kernels are in use */
   void *get_context;       /* the driver's too */
   void *set_context;
-  bool in_range;           /* of NVTX */
+  bool in_range; /* of NVTX */
 } muon_cuda;
 
 static inline muon_cuda *muon_cuda_of(const muon_device *device) { return (muon_cuda *)device; }
@@ -48,9 +48,8 @@ static inline muon_stack muon_stack_stored(muon_stack s) {
   return s.transposed ? turned : s;
 }
 
-/* What becomes of a product, or stands in for one: d = alpha product + terms + identity I + noise
- * S.
- */
+/* What becomes of a product, or stands in for one:
+ *   d = owed^owed_power (alpha product + terms + identity I + noise S) */
 typedef struct muon_epilogue {
   muon_stack d;
   muon_fill fill;
@@ -59,12 +58,16 @@ typedef struct muon_epilogue {
   muon_term terms[MUON_MAX_TERMS + 1];
   float identity;
   float noise;
-  bool mirror_only; /* the only term is d itself, unscaled */
+  const float *owed;
+  int32_t owed_power; /* 0 if nothing is owed */
+  bool mirror_only;   /* the only term is d itself, unscaled */
 } muon_epilogue;
 
-static inline muon_epilogue muon_epilogue_of(const muon_stack *d, muon_fill fill, float alpha,
-                                             const muon_sum *sum) {
-  muon_epilogue epilogue = {*d, fill, alpha, 0, {{0, *d}}, sum->identity, 0, false};
+static inline muon_epilogue muon_epilogue_of(const muon_work *work, const muon_stack *d,
+                                             muon_fill fill, float alpha, const muon_sum *sum) {
+  const int32_t power = work->owed ? sum->owed_power : 0;
+  muon_epilogue epilogue = {*d, fill,       alpha, 0,    {{0, *d}}, sum->identity,
+                            0,  work->owed, power, false};
   for (int i = 0; i < MUON_MAX_TERMS; i++)
     if (sum->terms[i].scale != 0) epilogue.terms[epilogue.term_count++] = sum->terms[i];
   return epilogue;

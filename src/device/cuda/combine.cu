@@ -41,7 +41,7 @@ muon_status muon_cuda_finish(const muon_work *work, const muon_epilogue *epilogu
 
 muon_status muon_cuda_combine(const muon_work *work, const muon_stack *d, const muon_sum *sum,
                               float noise) {
-  muon_epilogue epilogue = muon_epilogue_of(d, MUON_FILL_FULL, 0, sum);
+  muon_epilogue epilogue = muon_epilogue_of(work, d, MUON_FILL_FULL, 0, sum);
   epilogue.noise = noise;
   return muon_cuda_finish(work, &epilogue);
 }

@@ -89,6 +89,12 @@ MUON_DEVICE void finish_patch(const muon_epilogue &e, const patch_place &place,
     for (int i = 0; i < 8 * PATCH_PASSES; i++)
       if (place.own_row(i / 8) == place.own_col() + i % 8) sums[i / 8].at[i % 8] += e.identity;
   }
+#pragma unroll 1
+  for (int times = 0; times < e.owed_power; times++) {
+    const float owed = e.owed[place.matrix];
+#pragma unroll
+    for (int i = 0; i < 8 * PATCH_PASSES; i++) sums[i / 8].at[i % 8] *= owed;
+  }
   const bool symmetric = e.fill == MUON_FILL_SYMMETRIC;
   if (!(symmetric && diagonal) && !e.mirror_only) {
 #pragma unroll

@@ -1,4 +1,7 @@
-/* The passes between the jobs' memory and a stack: prepare, and the delivery of updates. */
+/* The passes between the jobs' memory and a stack: prepare, and the delivery of updates.
+ *
+ * Where prepare may owe a factor, it guesses each scale from a sample and stores x along with the
+ * momentum. Only a matrix whose guess was far off is read again. */
 #include "device/cuda/kernel.cuh"
 
 #include <algorithm>
@@ -6,10 +9,18 @@
 namespace {
 
 constexpr int JOBS = 128;
+constexpr int SAMPLES = 4 * THREADS; /* octets */
 
 struct partial {
   double squares;
   int32_t moving; /* the threads that saw a nonzero gradient */
+};
+
+/* What one kernel leaves for the next. */
+struct notebook {
+  muon_factor scales[JOBS];                 /* guessed, and later exact */
+  bool stored[JOBS];                        /* the stack has x already */
+  partial partials[JOBS * MUON_CUDA_PARTS]; /* one for each block */
 };
 
 struct job_list {
@@ -17,73 +28,126 @@ struct job_list {
   muon_stack stack;
   int64_t first; /* the matrix of jobs[0] */
   int32_t *flags;
-  int32_t parts;     /* blocks for each job */
-  partial *partials; /* one for each block */
+  int32_t parts; /* blocks for each job */
+  float *owed;
+  notebook *notes;
   float norm;
   bool advance;
 };
 
-static_assert(sizeof(partial) * JOBS * MUON_CUDA_PARTS <= MUON_CUDA_WORKSPACE_BYTES);
+static_assert(sizeof(notebook) <= MUON_CUDA_WORKSPACE_BYTES);
 
-/* The x of muon_job. Sets `moving` if the gradient is not zero. */
-MUON_DEVICE octet direction(const muon_job &job, int64_t cols, int64_t row, int64_t col, int count,
-                            bool advance, bool *moving) {
-  const span kept = span_of(muon_view{job.momentum, MUON_F32, cols, 1}, row, col, count);
-  octet momentum = job.momentum ? load(kept) : octet{};
-  octet x = job.gradient.data ? load(span_of(job.gradient, row, col, count)) : octet{};
+MUON_DEVICE span momentum_at(const muon_job &job, int64_t cols, int64_t row, int64_t col) {
+  return span_of(muon_view{job.momentum, MUON_F32, cols, 1}, row, col, octet_count(col, cols));
+}
+
+/* An octet of muon_job's formulas. */
+struct step {
+  octet momentum;
+  octet x;
+  bool moving; /* the gradient is not zero */
+};
+
+MUON_DEVICE step step_at(const muon_job &job, int64_t cols, int64_t row, int64_t col,
+                         bool advance) {
+  const int count = octet_count(col, cols);
+  step s = {job.momentum ? load(momentum_at(job, cols, row, col)) : octet{},
+            job.gradient.data ? load(span_of(job.gradient, row, col, count)) : octet{}, false};
 #pragma unroll
   for (int i = 0; i < 8; i++) {
-    const float g = job.gradient_scale * x.at[i];
-    *moving |= g != 0;
-    if (advance) momentum.at[i] = muon_momentum(momentum.at[i], g, job.beta, job.one_minus_beta);
-    x.at[i] = job.momentum
-                  ? muon_direction(momentum.at[i], g, job.beta, job.one_minus_beta, job.nesterov)
-                  : g;
+    const float g = job.gradient_scale * s.x.at[i];
+    float &momentum = s.momentum.at[i];
+    s.moving |= g != 0;
+    if (advance) momentum = muon_momentum(momentum, g, job.beta, job.one_minus_beta);
+    s.x.at[i] =
+        job.momentum ? muon_direction(momentum, g, job.beta, job.one_minus_beta, job.nesterov) : g;
   }
-  if (advance && job.momentum) store(kept, momentum);
-  return x;
+  return s;
+}
+
+MUON_DEVICE void store_scaled(const job_list &list, int index, int64_t row, int64_t col, octet x,
+                              muon_factor factor) {
+#pragma unroll
+  for (float &value : x.at) value = muon_scaled(value, factor);
+  store(span_of(list.stack, list.first + index, row, col), x);
+}
+
+/* One block for each job. Its guess is a power of two, so that 16-bit inputs lose no bit. */
+__global__ void __launch_bounds__(THREADS) guess_kernel(const __grid_constant__ job_list list) {
+  const int64_t cols = list.stack.cols;
+  const int64_t across = muon_ceil_div(cols, 8);
+  double squares = 0;
+  for (int64_t sample = threadIdx.x; sample < SAMPLES; sample += THREADS) {
+    const int64_t row = muon_random(1, sample) % list.stack.rows;
+    const int64_t col = muon_random(2, sample) % across * 8;
+    const step next = step_at(list.jobs[blockIdx.x], cols, row, col, list.advance);
+    squares += sum_of_squares(next.x);
+  }
+  const double estimate =
+      block_sum(squares) * static_cast<double>(list.stack.rows * across) / SAMPLES;
+  muon_factor guess = muon_normalizer(estimate, false, 0, list.norm);
+  guess.second = muon_from_bits(muon_bits(guess.second) & 0x7F800000U);
+  if (threadIdx.x == 0) list.notes->scales[blockIdx.x] = guess;
 }
 
 __global__ void __launch_bounds__(THREADS) momentum_kernel(const __grid_constant__ job_list list) {
   const int block = static_cast<int>(blockIdx.x);
-  const muon_job &job = list.jobs[block / list.parts];
+  const int index = block / list.parts;
+  const muon_job &job = list.jobs[index];
+  const muon_factor guess = list.owed ? list.notes->scales[index] : muon_factor{};
   const int64_t cols = list.stack.cols;
   double squares = 0;
   bool moving = false;
   for_each_octet(list.stack.rows, cols, block % list.parts, list.parts,
-                 [&](int64_t row, int64_t col, int count) {
-                   squares +=
-                       sum_of_squares(direction(job, cols, row, col, count, list.advance, &moving));
+                 [&](int64_t row, int64_t col, int) {
+                   const step next = step_at(job, cols, row, col, list.advance);
+                   if (list.advance && job.momentum)
+                     store(momentum_at(job, cols, row, col), next.momentum);
+                   if (list.owed) store_scaled(list, index, row, col, next.x, guess);
+                   squares += sum_of_squares(next.x);
+                   moving |= next.moving;
                  });
   const partial total = {block_sum(squares), block_sum<int32_t>(moving)};
-  if (threadIdx.x == 0) list.partials[block] = total;
+  if (threadIdx.x == 0) list.notes->partials[block] = total;
+}
+
+MUON_DEVICE double value_of(muon_factor factor) {
+  return static_cast<double>(factor.first) * factor.second;
+}
+
+/* One block for each job finds the exact scale, and whether the guess may stand. */
+__global__ void __launch_bounds__(THREADS) norm_kernel(const __grid_constant__ job_list list) {
+  const int index = static_cast<int>(blockIdx.x);
+  notebook &notes = *list.notes;
+  partial own = {};
+  for (int part = static_cast<int>(threadIdx.x); part < list.parts; part += THREADS) {
+    own.squares += notes.partials[index * list.parts + part].squares;
+    own.moving += notes.partials[index * list.parts + part].moving;
+  }
+  const double squares = block_sum(own.squares);
+  const bool idle = block_sum(own.moving) == 0;
+  if (threadIdx.x != 0) return;
+  const int64_t matrix = list.first + index;
+  if (!(squares > 0 && squares < INFINITY))
+    list.flags[matrix] |= squares == 0 ? MUON_FLAG_ZERO : MUON_FLAG_BAD_INPUT;
+  const muon_factor exact = muon_normalizer(squares, idle, list.jobs[index].eps, list.norm);
+  const double owed = list.owed ? value_of(exact) / value_of(notes.scales[index]) : 0;
+  notes.stored[index] = owed >= MUON_LEAST_OWED && owed <= MUON_MOST_OWED;
+  notes.scales[index] = exact;
+  if (list.owed) list.owed[matrix] = notes.stored[index] ? static_cast<float>(owed) : 1;
 }
 
 /* Runs backwards, to start with what the first pass left in the cache. */
 __global__ void __launch_bounds__(THREADS) normalize_kernel(const __grid_constant__ job_list list) {
   const int block = static_cast<int>(gridDim.x - 1 - blockIdx.x);
   const int index = block / list.parts;
-  const muon_job &job = list.jobs[index];
-  partial own = {};
-  for (int part = static_cast<int>(threadIdx.x); part < list.parts; part += THREADS) {
-    own.squares += list.partials[index * list.parts + part].squares;
-    own.moving += list.partials[index * list.parts + part].moving;
-  }
-  const double squares = block_sum(own.squares);
-  const muon_factor factor =
-      muon_normalizer(squares, block_sum(own.moving) == 0, job.eps, list.norm);
-  const int64_t matrix = list.first + index;
-  if (block % list.parts == 0 && threadIdx.x == 0 && !(squares > 0 && squares < INFINITY))
-    list.flags[matrix] |= squares == 0 ? MUON_FLAG_ZERO : MUON_FLAG_BAD_INPUT;
-
+  if (list.notes->stored[index]) return;
+  const muon_factor exact = list.notes->scales[index];
   const int64_t cols = list.stack.cols;
   for_each_octet(list.stack.rows, cols, block % list.parts, list.parts,
-                 [&](int64_t row, int64_t col, int count) {
-                   bool moving = false;
-                   octet x = direction(job, cols, row, col, count, false, &moving);
-#pragma unroll
-                   for (float &value : x.at) value = muon_scaled(value, factor);
-                   store(span_of(list.stack, matrix, row, col), x);
+                 [&](int64_t row, int64_t col, int) {
+                   const step now = step_at(list.jobs[index], cols, row, col, false);
+                   store_scaled(list, index, row, col, now.x, exact);
                  });
 }
 
@@ -103,17 +167,27 @@ __global__ void __launch_bounds__(THREADS) deliver_kernel(const __grid_constant_
   if (bad) atomicOr(&list.flags[matrix], MUON_FLAG_BAD_UPDATE);
 }
 
-/* Runs the kernels in turn on each group of jobs. */
-muon_status run(const muon_work *work, job_list &list,
-                std::initializer_list<void (*)(job_list)> kernels) {
+struct pass {
+  void (*kernel)(job_list);
+  int32_t blocks; /* for each job */
+};
+
+job_list list_for(const muon_work *work, const muon_stack *stack) {
+  job_list list = {};
+  list.stack = *stack;
   list.flags = work->flags;
-  list.parts = count_parts(list.stack.rows, list.stack.cols);
-  list.partials = static_cast<partial *>(muon_cuda_of(work->device)->workspace);
+  list.parts = count_parts(stack->rows, stack->cols);
+  list.owed = work->owed;
+  list.notes = static_cast<notebook *>(muon_cuda_of(work->device)->workspace);
+  return list;
+}
+
+/* Runs the passes in turn on each group of jobs. */
+muon_status run(const muon_work *work, job_list &list, std::initializer_list<pass> passes) {
   for (list.first = 0; list.first < work->count; list.first += JOBS) {
     const int64_t count = muon_min(JOBS, work->count - list.first);
     std::copy_n(work->jobs + list.first, count, list.jobs);
-    for (const auto kernel : kernels)
-      MUON_TRY(launch(work->device, kernel, count * list.parts, list));
+    for (const pass p : passes) MUON_TRY(launch(work->device, p.kernel, count * p.blocks, list));
   }
   return MUON_OK;
 }
@@ -122,15 +196,17 @@ muon_status run(const muon_work *work, job_list &list,
 
 muon_status muon_cuda_prepare(const muon_work *work, const muon_stack *x, float norm,
                               bool advance) {
-  job_list list = {};
-  list.stack = *x;
+  job_list list = list_for(work, x);
   list.norm = norm;
   list.advance = advance;
-  return run(work, list, {momentum_kernel, normalize_kernel});
+  return run(work, list,
+             {{guess_kernel, work->owed ? 1 : 0},
+              {momentum_kernel, list.parts},
+              {norm_kernel, 1},
+              {normalize_kernel, list.parts}});
 }
 
 muon_status muon_cuda_deliver(const muon_work *work, const muon_stack *from) {
-  job_list list = {};
-  list.stack = *from;
-  return run(work, list, {deliver_kernel});
+  job_list list = list_for(work, from);
+  return run(work, list, {{deliver_kernel, list.parts}});
 }

@@ -51,17 +51,17 @@ static bool is_chunked(const muon_product *p) {
 }
 
 /* Halves are rounded once, so unless one call of cuBLAS can form them, they start as fp32. */
-static bool is_staged(const muon_product *p) {
+static bool is_staged(const muon_work *work, const muon_product *p) {
   if (p->d.type == MUON_F32) return false;
-  const muon_epilogue e = muon_epilogue_of(&p->d, p->d_fill, p->alpha, &p->sum);
-  return p->a.type == MUON_F32 || is_chunked(p) || e.identity != 0 || e.term_count > 1 ||
-         (e.term_count == 1 && e.terms[0].stack.type != p->d.type);
+  const muon_epilogue e = muon_epilogue_of(work, &p->d, p->d_fill, p->alpha, &p->sum);
+  return p->a.type == MUON_F32 || is_chunked(p) || e.identity != 0 || e.owed_power > 0 ||
+         e.term_count > 1 || (e.term_count == 1 && e.terms[0].stack.type != p->d.type);
 }
 
 /* One matrix's share of the spare memory. */
-static int64_t needed_bytes(const muon_product *p) {
+static int64_t needed_bytes(const muon_work *work, const muon_product *p) {
   const int64_t halves = padded_area(p->a.rows, p->a.cols) + padded_area(p->b.rows, p->b.cols);
-  return (is_staged(p) ? 4 * padded_area(p->d.rows, p->d.cols) : 0) +
+  return (is_staged(work, p) ? 4 * padded_area(p->d.rows, p->d.cols) : 0) +
          (is_split(p) ? 4 * halves : 0);
 }
 
@@ -141,8 +141,8 @@ static muon_status multiply_group(const muon_work *work, const muon_product *p) 
   char *spare = work->spare;
   passes all = {.count = 1, .a = {p->a}, .b = {p->b}, .alpha = p->alpha};
   if (is_split(p)) MUON_TRY(split_operands(work, p, &spare, &all));
-  muon_epilogue rest = muon_epilogue_of(&p->d, p->d_fill, 0, &p->sum);
-  const bool staged = is_staged(p);
+  muon_epilogue rest = muon_epilogue_of(work, &p->d, p->d_fill, 0, &p->sum);
+  const bool staged = is_staged(work, p);
   all.target = staged ? carve(&spare, work->count, p->d, MUON_F32) : p->d;
   all.addend = staged ? (muon_term){0, all.target} : take_addend(&rest);
 
@@ -154,14 +154,14 @@ static muon_status multiply_group(const muon_work *work, const muon_product *p) 
   for (int32_t start = 0; start < side; start += width)
     MUON_TRY(multiply_strip(work, &all, muon_strip_at(form, start, width), chunk));
 
-  rest.mirror_only = !staged && rest.term_count == 0 && rest.identity == 0;
+  rest.mirror_only = !staged && rest.term_count == 0 && rest.identity == 0 && rest.owed_power == 0;
   if (rest.mirror_only && p->d_fill != MUON_FILL_SYMMETRIC) return MUON_OK;
   rest.terms[rest.term_count++] = (muon_term){1, all.target};
   return muon_cuda_finish(work, &rest);
 }
 
 static muon_status library_product(const muon_work *work, muon_product p) {
-  const int64_t bytes = needed_bytes(&p);
+  const int64_t bytes = needed_bytes(work, &p);
   const int64_t largest = muon_min(bytes ? work->spare_bytes / bytes : work->count, LARGEST_GROUP);
   MUON_CHECK(largest > 0, MUON_ERROR_MEMORY, "a product needs %ld spare bytes, but has %ld", bytes,
              work->spare_bytes);
@@ -170,6 +170,7 @@ static muon_status library_product(const muon_work *work, muon_product p) {
   for (int64_t first = 0; first < work->count; first += size) {
     group.count = muon_min(size, work->count - first);
     MUON_TRY(multiply_group(&group, &p));
+    if (group.owed) group.owed += group.count;
     skip_matrices(&p.d, group.count);
     skip_matrices(&p.a, group.count);
     skip_matrices(&p.b, group.count);
@@ -180,11 +181,11 @@ static muon_status library_product(const muon_work *work, muon_product p) {
 }
 
 /* cuBLAS keeps what it can do in one call, and whatever is too thin for a tile. */
-static bool suits_hopper(const muon_product *p) {
+static bool suits_hopper(const muon_work *work, const muon_product *p) {
   if (least_side(p) < MUON_TILE_ROWS) return false;
   if (p->a.type == MUON_F32) return is_bounded(p);
   return p->d_fill != MUON_FILL_FULL || p->a_fill != MUON_FILL_FULL ||
-         p->b_fill != MUON_FILL_FULL || is_chunked(p) || is_staged(p);
+         p->b_fill != MUON_FILL_FULL || is_chunked(p) || is_staged(work, p);
 }
 
 /* The jobs' updates if they form a stack like `staging`, as an optimizer's do; else `staging`. */
@@ -211,7 +212,7 @@ muon_status muon_cuda_product(const muon_work *work, const muon_product *product
   if (work->count == 0) return MUON_OK;
   muon_product p = *product;
   if (p.deliver) p.d = destination(work, p.d);
-  if (!muon_cuda_of(work->device)->encode_tensor_map || !suits_hopper(&p))
+  if (!muon_cuda_of(work->device)->encode_tensor_map || !suits_hopper(work, &p))
     MUON_TRY(library_product(work, p));
   else if (p.a.type == MUON_F32)
     MUON_TRY(muon_hopper_split_product(work, &p));

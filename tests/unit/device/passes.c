@@ -86,6 +86,52 @@ ON_EACH_DEVICE(prepare_flags_zero_and_non_finite_input) {
   }
 }
 
+/* Prepares two like jobs, checks x times what it owes, and returns the second job's factor. */
+static float owed_for(muon_device *device, matrix g, matrix old, double expected_norm) {
+  muon_job jobs[STACKED];
+  const matrix momenta[STACKED] = {matrix_scaled(1000, g), old};
+  for (int i = 0; i < STACKED; i++) {
+    jobs[i] = job_for(device, g, MUON_F32);
+    jobs[i].momentum = momentum_for(device, momenta[i]);
+  }
+  muon_work work = work_for(device, g.cols);
+  work.jobs = jobs;
+  work.owed = device_memory(device, sizeof(float[STACKED]));
+  const muon_stack x = stack_new(device, MUON_F16, g.rows, g.cols, false);
+  OK(device->table->algebra->prepare(&work, &x, 256, true));
+  const float owed = ((float *)downloaded(device, work.owed, sizeof(float[STACKED])))[1];
+  const matrix momentum = matrix_sum(0.75, old, 0.125, g);
+  const matrix wanted = matrix_scaled(expected_norm / matrix_norm(momentum), momentum);
+  const double error = matrix_norm(matrix_sum(owed, stack_read(device, &x, 1), -1, wanted));
+  cr_expect(owed >= MUON_LEAST_OWED && owed <= MUON_MOST_OWED, "%g", owed);
+  cr_expect(error <= expected_norm * roundoff(MUON_F16), "%g, owing %g", error, owed);
+  const matrix kept = matrix_read(device, g.rows, g.cols, jobs[1].momentum, MUON_F32, g.cols);
+  cr_expect(matrix_distance(kept, momentum) <= 1e-6 * matrix_norm(momentum));
+  cr_expect(flags_of(&work, 1) == 0 && stack_padding_intact(device, &x));
+  return owed;
+}
+
+Test(cuda, prepare_owes_a_factor_unless_its_guess_is_far_off, .fini = fixture_end) {
+  muon_device *device = fixture_device(MUON_DEVICE_CUDA, 1);
+  const matrix g = matrix_gaussian(130, 2001);
+  const matrix zeros = matrix_zeros(g.rows, g.cols);
+  const double scales[] = {1e-30, 1, 1e30};
+  for (int64_t i = 0; i < COUNT_OF(scales); i++) {
+    const matrix scaled = matrix_scaled(scales[i], g);
+    const float owed = owed_for(device, scaled, scaled, 256);
+    cr_expect(owed != 1 && owed > 0.9 && owed < 2.2, "%g at %g", owed, scales[i]);
+  }
+  /* One element that the sample misses, alone and then beside the others. */
+  const matrix spike = matrix_zeros(g.rows, g.cols);
+  AT(spike, 77, 1234) = 1e7;
+  cr_expect(owed_for(device, spike, zeros, 256) == 1);
+  cr_expect(owed_for(device, g, spike, 256) == 1);
+  cr_expect(owed_for(device, g, matrix_scaled(1e-4, spike), 256) < 0.25);
+  /* The floor under an idle matrix's norm. */
+  const matrix faint = matrix_scaled(1e-9 / matrix_norm(g), g);
+  cr_expect(owed_for(device, zeros, faint, 256 * 0.0075) == 1);
+}
+
 static muon_stack square_of(muon_device *device, matrix first, matrix second) {
   const muon_stack stack = stack_new(device, MUON_F32, first.rows, first.rows, false);
   stack_write(device, &stack, 0, first);

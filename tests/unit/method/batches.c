@@ -3,6 +3,7 @@
 #include "harness.h"
 
 #include <fenv.h>
+#include <math.h>
 #include <omp.h>
 
 static muon_job stateful_job(muon_device *device, const muon_recipe *recipe, matrix gradient) {
@@ -61,6 +62,22 @@ ON_HOST(cpu, the_callers_modes_and_threads_neither_matter_nor_change) {
   cr_expect(omp_get_max_threads() == 5 && tiny / 2 > 0 && 1 + tiny > 1);
   fesetround(FE_TONEAREST);
   cr_expect(matrix_distance(update_of(device, &recipe, &job), expected) == 0);
+}
+
+/* More matrices than one launch of a GPU's passes takes. */
+ON_EACH_DEVICE(each_matrix_of_a_long_batch_is_normalized_alone) {
+  enum { COUNT = 130 };
+  const muon_method_options options = {.method = MUON_METHOD_NEWTON_SCHULZ, .steps = 1};
+  const muon_recipe recipe = recipe_for(device, options, 65, 65);
+  const matrix x = matrix_gaussian(65, 65);
+  const matrix expected = run_method(device, options, x);
+  muon_job jobs[COUNT];
+  for (int i = 0; i < COUNT; i++) jobs[i] = job_for(device, matrix_scaled(pow(1.1, i), x));
+  run_jobs(device, &recipe, jobs, COUNT);
+  for (int i = 0; i < COUNT; i += 3) {
+    const matrix error = matrix_sum(1, update_of(device, &recipe, &jobs[i]), -1, expected);
+    cr_expect(matrix_norm(error) < 2e-3 * matrix_norm(expected), "matrix %d", i);
+  }
 }
 
 ON_EACH_DEVICE(an_idle_matrix_fades_to_zero_and_comes_back) {
@@ -202,7 +219,7 @@ static void expect_redone(muon_device *device, muon_method_options options, int6
   matrix inputs[4];
   muon_job jobs[4];
   for (int i = 0; i < 4; i++) {
-    inputs[i] = matrix_gaussian(rows, cols);
+    inputs[i] = matrix_scaled(1 + 0.4 * i, matrix_gaussian(rows, cols));
     jobs[i] = stateful_job(device, &recipe, inputs[i]);
   }
   victim = jobs[1].gradient.data;

@@ -180,7 +180,7 @@ muon_status muon_hopper_half_product(const muon_work *work, const muon_product *
   half_product p = {};
   MUON_TRY(map_stack(work, product->a, &p.a));
   MUON_TRY(map_stack(work, product->b, &p.b));
-  p.shape = tiling_of(product, product->alpha, WIDTH);
+  p.shape = tiling_of(work, product, product->alpha, WIDTH);
   /* No GPU has the memory for 2^31 tiles. */
   p.all_tiles = static_cast<int32_t>(work->count * p.shape.tiles);
   const int64_t blocks = muon_min(p.all_tiles, muon_cuda_of(work->device)->multiprocessors);

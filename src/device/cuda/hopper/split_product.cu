@@ -144,7 +144,8 @@ muon_status muon_hopper_split_product(const muon_work *work, const muon_product 
   const float a_scale = muon_split_scale(product->a_bound);
   const float b_scale = muon_split_scale(product->b_bound);
   const split_product p = {muon_stack_stored(product->a), muon_stack_stored(product->b), a_scale,
-                           b_scale, tiling_of(product, product->alpha / a_scale / b_scale, WIDTH)};
+                           b_scale,
+                           tiling_of(work, product, product->alpha / a_scale / b_scale, WIDTH)};
   return launch(work->device, split_product_kernel, work->count * p.shape.tiles, p, THREADS,
                 SHARED_BYTES);
 }

@@ -22,9 +22,10 @@ struct tiling {
   bool long_sum;
 };
 
-static inline tiling tiling_of(const muon_product *p, float alpha, int32_t width) {
+static inline tiling tiling_of(const muon_work *work, const muon_product *p, float alpha,
+                               int32_t width) {
   const muon_form form = muon_form_of(p);
-  return {muon_epilogue_of(&p->d, p->d_fill, alpha, &p->sum),
+  return {muon_epilogue_of(work, &p->d, p->d_fill, alpha, &p->sum),
           form,
           muon_tile_count(form, width),
           p->a.transposed,
