@@ -1,7 +1,7 @@
 """Trains an example MoE with each method, with the delay and with AdamW, over three seeds.
 
-  python tests/bench/training.py c        --plot docs/training-c.svg
-  python tests/bench/training.py mixtral  --plot docs/training-mixtral.svg
+  python tests/bench/training.py c --plot docs/images/training.svg
+  python tests/bench/training.py mixtral
 
 It fails if a method's mean validation loss is more than 0.01 above newton_schulz's.
 """
