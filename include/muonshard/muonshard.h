@@ -242,8 +242,10 @@ typedef struct muon_allocator {
 
 /* What one rank brings. Ranks may differ in all of it. */
 typedef struct muon_resources {
-  int32_t threads;         /* 0: OMP_NUM_THREADS, or this rank's share of the node's processors */
-  int32_t gpu;             /* the CUDA ordinal; a service rank finds a free GPU instead */
+  int32_t threads; /* 0: OMP_NUM_THREADS, or this rank's share of the node's processors */
+  /* The CUDA ordinal, which a call may leave current on its thread. A service rank finds a free GPU
+   * instead. */
+  int32_t gpu;
   double speed;            /* of its arithmetic, relative to other owners; 0: 1 */
   int64_t state_cap_bytes; /* the most state that it may own; 0: no cap */
   muon_allocator allocator;
