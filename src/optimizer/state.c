@@ -17,7 +17,7 @@ typedef struct request {
   muon_box box;
 } request;
 
-typedef struct session {
+typedef struct passage {
   muon_optimizer *optimizer;
   muon_call call;
   const muon_state_box *boxes;
@@ -27,7 +27,7 @@ typedef struct session {
   float *host;
   float *device;
   muon_status device_status; /* a failure here must not keep the peers waiting */
-} session;
+} passage;
 
 static bool per_block(muon_field field) { return field >= MUON_FIELD_BASIS; }
 
@@ -56,7 +56,7 @@ static muon_area field_area(const muon_layout *layout, const request *r, int64_t
   return muon_area_of_box(dims, &box);
 }
 
-static muon_storage owned_store(const session *s, const request *r, int64_t matrix,
+static muon_storage owned_store(const passage *s, const request *r, int64_t matrix,
                                 const muon_area *area) {
   const muon_place *place = muon_optimizer_place(s->optimizer, matrix);
   muon_storage store = {.data = place->momentum, .type = MUON_F32, .area = area};
@@ -76,7 +76,7 @@ static muon_storage callers_store(const muon_state_box *boxes, const request *r)
       .data = tensor->data, .type = MUON_F32, .box = &r->box, .strides = tensor->strides};
 }
 
-static muon_status blend(const session *s, const muon_area *area, const muon_box *box,
+static muon_status blend(const passage *s, const muon_area *area, const muon_box *box,
                          muon_storage from, muon_storage to) {
   muon_pass_add(&s->optimizer->pass, area, box,
                 &(muon_move){.from = from, .to = to, .from_scale = 1});
@@ -84,7 +84,7 @@ static muon_status blend(const session *s, const muon_area *area, const muon_box
 }
 
 /* Between this rank's `store` and the host buffer. */
-static muon_status stage(const session *s, const muon_area *area, const muon_box *box,
+static muon_status stage(const passage *s, const muon_area *area, const muon_box *box,
                          muon_storage store, const muon_message *message) {
   muon_device *device = s->optimizer->device;
   const muon_storage packed = {.data = s->device, .type = MUON_F32};
@@ -98,7 +98,7 @@ static muon_status stage(const session *s, const muon_area *area, const muon_box
   return muon_optimizer_synchronize(s->optimizer);
 }
 
-static muon_status move_part(session *s, const request *r, int64_t matrix, const muon_area *area,
+static muon_status move_part(passage *s, const request *r, int64_t matrix, const muon_area *area,
                              const muon_box *box) {
   muon_optimizer *optimizer = s->optimizer;
   const int32_t owner = optimizer->owners[matrix];
@@ -122,7 +122,7 @@ static muon_status move_part(session *s, const request *r, int64_t matrix, const
   return message.send ? muon_world_transfer(optimizer->world, s->call, message) : MUON_OK;
 }
 
-static muon_status size_part(session *s, const request *r, int64_t matrix, const muon_area *area,
+static muon_status size_part(passage *s, const request *r, int64_t matrix, const muon_area *area,
                              const muon_box *box) {
   if (s->optimizer->owners[matrix] != r->rank) {
     s->capacity = muon_max(s->capacity, muon_area_overlap(area, box));
@@ -130,10 +130,10 @@ static muon_status size_part(session *s, const request *r, int64_t matrix, const
   return MUON_OK;
 }
 
-typedef muon_status (*visitor)(session *s, const request *r, int64_t matrix, const muon_area *area,
+typedef muon_status (*visitor)(passage *s, const request *r, int64_t matrix, const muon_area *area,
                                const muon_box *box);
 
-static muon_status visit_request(session *s, const request *r, int32_t owner, visitor function) {
+static muon_status visit_request(passage *s, const request *r, int32_t owner, visitor function) {
   const muon_layout *layout = &s->optimizer->layout;
   const muon_entry *entry = &layout->entries[r->parameter];
   for (int64_t m = entry->first_matrix; m < entry->first_matrix + entry->matrix_count; m++) {
@@ -151,7 +151,7 @@ static muon_status visit_request(session *s, const request *r, int32_t owner, vi
   return MUON_OK;
 }
 
-static muon_status visit_pair(session *s, int32_t asker, int32_t owner, visitor function) {
+static muon_status visit_pair(passage *s, int32_t asker, int32_t owner, visitor function) {
   for (const request *r = s->firsts[asker]; r && r < s->end && r->rank == asker; r++) {
     MUON_TRY(visit_request(s, r, owner, function));
   }
@@ -160,7 +160,7 @@ static muon_status visit_pair(session *s, int32_t asker, int32_t owner, visitor 
 
 /* Visits the parts that this rank asks for or owns. In each turn, all ranks work in disjoint pairs.
  */
-static muon_status visit(session *s, visitor function) {
+static muon_status visit(passage *s, visitor function) {
   const muon_link *link = &s->optimizer->world->link;
   MUON_TRY(visit_pair(s, link->rank, link->rank, function));
   for (int32_t turn = 1; turn < 2 * link->size; turn++) {
@@ -193,7 +193,7 @@ static muon_status start_delayed_updates(muon_optimizer *optimizer, const muon_b
   return MUON_OK;
 }
 
-static muon_status prepare(session *s, const muon_bytes *requests) {
+static muon_status prepare(passage *s, const muon_bytes *requests) {
   muon_device *device = s->optimizer->device;
   MUON_TRY(device->table->use_stream(device, device->stream));
   s->firsts = muon_allocate(s->optimizer->world->link.size, sizeof(const request *));
@@ -210,7 +210,7 @@ static muon_status prepare(session *s, const muon_bytes *requests) {
   return device->table->allocate(device, MUON_SPACE_DEVICE, bytes, (void **)&s->device);
 }
 
-static muon_status move_all(session *s, const muon_bytes *requests) {
+static muon_status move_all(passage *s, const muon_bytes *requests) {
   muon_optimizer *optimizer = s->optimizer;
   MUON_TRY(muon_optimizer_agree(optimizer, s->call, prepare(s, requests), NULL, NULL));
   if (s->call == MUON_CALL_WRITE) s->device_status = start_delayed_updates(optimizer, requests);
@@ -224,7 +224,7 @@ static muon_status move_all(session *s, const muon_bytes *requests) {
 
 static muon_status run(muon_optimizer *optimizer, muon_call call, const muon_state_box *boxes,
                        const muon_bytes *requests) {
-  session s = {.optimizer = optimizer, .call = call, .boxes = boxes};
+  passage s = {.optimizer = optimizer, .call = call, .boxes = boxes};
   const muon_status status = move_all(&s, requests);
   muon_device *device = optimizer->device;
   if (!optimizer->world->broken) device->table->release(device, MUON_SPACE_PINNED, s.host);
