@@ -72,7 +72,7 @@ muon_status muon_mover_read(muon_mover *mover, const muon_file *file, int64_t of
 typedef enum muon_visit {
   MUON_VISIT_TEST, /* the checksum of every part that the items touch */
   MUON_VISIT_FILL,
-  MUON_VISIT_BOTH /* in one pass; only for whole tensors */
+  MUON_VISIT_BOTH /* in one pass where an item has all of a part */
 } muon_visit;
 
 /* Refuses items that the save lacks, before it reads any. */

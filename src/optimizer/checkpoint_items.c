@@ -72,12 +72,46 @@ muon_status muon_items_add_arrays(muon_items *items, const muon_array *arrays, i
   return add(items, MUON_BLOB_KEY, &bytes);
 }
 
+/* Small matrices of a stack share a tensor, since each tensor costs JSON and a system call. Bundles
+ * stay small because a rank tests the whole of each part that it needs a matrix from. These two
+ * numbers are part of the format. */
+enum { BUNDLE_MATRICES = 64, BUNDLE_ELEMENTS = 1 << 19 };
+/* All that an item spans travels to and from a GPU. */
+enum { FIELDS = 4, MAX_RUN_SPAN_BYTES = 16 << 20 };
+
+/* Adds the one matrix of `next` to `run`, if it follows in the stack and at the run's stride. */
+static bool extend(muon_array *run, const muon_array *next) {
+  const int64_t count = run->box.extent[0], element_bytes = muon_element_bytes(run->type);
+  const int64_t distance = (const char *)next->tensor.data - (const char *)run->tensor.data;
+  const int64_t stride = count == 1 ? distance / element_bytes : run->tensor.strides[0];
+  if (next->box.offset[0] != run->box.offset[0] + count || distance <= 0 ||
+      distance > MAX_RUN_SPAN_BYTES || distance != count * stride * element_bytes)
+    return false;
+  run->tensor.strides[0] = stride;
+  run->box.extent[0]++;
+  return true;
+}
+
+/* The first side of `array` is left for its bundle's. */
 static muon_status add_field(muon_items *items, const muon_layout *layout,
                              const muon_matrix *matrix, const char *prefix, muon_array array) {
+  const muon_parameter *parameter = &layout->entries[matrix->parameter].parameter;
+  const int64_t stack = muon_parameter_stack(parameter);
+  const int64_t elements = muon_shape_elements(parameter->dims, parameter->shape) / stack;
+  const int64_t bundle = muon_max(muon_min(BUNDLE_ELEMENTS / elements, BUNDLE_MATRICES), 1);
+  const int64_t first = matrix->stack_index / bundle * bundle;
   char key[MUON_KEY_BYTES];
-  snprintf(key, sizeof key, "%s%s/%d/%d", prefix, layout->entries[matrix->parameter].parameter.name,
-           matrix->stack_index, matrix->block);
-  array.whole = true;
+  snprintf(key, sizeof key, "%s%s/%ld/%d", prefix, parameter->name, first, matrix->block);
+  array.shape[0] = muon_min(bundle, stack - first);
+  array.box = muon_box_whole(array.dims, array.shape);
+  array.box.offset[0] = matrix->stack_index - first;
+  array.box.extent[0] = 1;
+
+  /* Only the other fields and blocks of the parameter were added since the matrix before. */
+  const int64_t reach = matrix->stack_index > first ? FIELDS * muon_parameter_blocks(parameter) : 0;
+  for (int64_t i = items->count - 1; i >= muon_max(items->count - reach, 0); i--) {
+    if (strcmp(items->at[i].name, key) == 0 && extend(&items->at[i], &array)) return MUON_OK;
+  }
   return add(items, key, &array);
 }
 
@@ -89,7 +123,7 @@ muon_status muon_items_add_matrix(muon_items *items, const muon_optimizer *optim
   const muon_place *place = &optimizer->matrices.places[unit];
   const int64_t n = muon_min(recipe->rows, recipe->cols);
 
-  muon_array array = {.dims = 2, .shape = {recipe->rows, recipe->cols}};
+  muon_array array = {.dims = 3, .shape = {0, recipe->rows, recipe->cols}};
   array.tensor.data = place->momentum;
   MUON_TRY(add_field(items, layout, matrix, MUON_MOMENTUM_PREFIX, array));
   array.type = MUON_ELEMENT_F16;
@@ -97,9 +131,9 @@ muon_status muon_items_add_matrix(muon_items *items, const muon_optimizer *optim
   if (delayed_update) MUON_TRY(add_field(items, layout, matrix, "delayed_update/", array));
   if (!method_state) return MUON_OK;
 
-  array = (muon_array){.dims = 2, .shape = {n, n}, .tensor.data = place->state};
+  array = (muon_array){.dims = 3, .shape = {0, n, n}, .tensor.data = place->state};
   MUON_TRY(add_field(items, layout, matrix, "basis/", array));
-  array.dims = 1;
+  array.dims = 2;
   array.tensor.data = place->state + n * n;
   return add_field(items, layout, matrix, "singular_values/", array);
 }

@@ -8,10 +8,10 @@
 #include <xxh_x86dispatch.h> /* the same hash, with AVX2 or AVX-512 */
 #endif
 
-/* On the host a chunk stays in cache between its hash and its system call, and is long enough to
- * keep a disk busy. From a GPU each costs a wait, and all that a strided chunk spans must travel.
- */
-enum { HOST_CHUNK_BYTES = 2 << 20, DEVICE_CHUNK_BYTES = 64 << 20 };
+/* On the host, what is read stays in a core's own cache until it is hashed, and a write is long
+ * enough to keep a disk busy. From a GPU each chunk costs a wait, and all that it spans must
+ * travel. */
+enum { READ_BYTES = 512 << 10, WRITE_BYTES = 2 << 20, DEVICE_CHUNK_BYTES = 64 << 20 };
 
 /* Some elements in memory or in a file. Offsets and strides count bytes. */
 typedef struct {
@@ -75,10 +75,10 @@ static bool on_host(const muon_mover *mover, const muon_array *item) {
 /* Steps through `box` in row-major order, in chunks that each are one stretch of a dense array of
  * it. `*done` counts elements, from 0. */
 static bool next_chunk(const muon_mover *mover, const muon_array *item, const muon_box *box,
-                       int64_t *done, muon_box *chunk) {
+                       int64_t host_bytes, int64_t *done, muon_box *chunk) {
   if (*done == muon_box_elements(item->dims, box)) return false;
-  int64_t room = (on_host(mover, item) ? HOST_CHUNK_BYTES : DEVICE_CHUNK_BYTES) /
-                 muon_element_bytes(item->type);
+  int64_t room =
+      (on_host(mover, item) ? host_bytes : DEVICE_CHUNK_BYTES) / muon_element_bytes(item->type);
   *chunk = *box;
   for (int64_t d = item->dims - 1, rest = *done; d >= 0; rest /= box->extent[d--]) {
     const int64_t start = rest % box->extent[d];
@@ -126,7 +126,7 @@ muon_status muon_mover_write(muon_mover *mover, const muon_array *item, muon_fil
                              uint64_t *checksum) {
   muon_box chunk;
   MUON_TRY(hash_start(mover));
-  for (int64_t done = 0; next_chunk(mover, item, &item->box, &done, &chunk);) {
+  for (int64_t done = 0; next_chunk(mover, item, &item->box, WRITE_BYTES, &done, &chunk);) {
     const char *data = NULL;
     int64_t bytes = 0;
     MUON_TRY(gather(mover, item, &chunk, &data, &bytes));
@@ -140,8 +140,8 @@ muon_status muon_mover_write(muon_mover *mover, const muon_array *item, muon_fil
 muon_status muon_mover_hash(muon_mover *mover, const muon_file *file, const muon_stored *stored,
                             uint64_t *checksum) {
   MUON_TRY(hash_start(mover));
-  for (int64_t done = 0; done < stored->bytes; done += HOST_CHUNK_BYTES) {
-    MUON_TRY(muon_bytes_resize(&mover->chunk, muon_min(HOST_CHUNK_BYTES, stored->bytes - done)));
+  for (int64_t done = 0; done < stored->bytes; done += READ_BYTES) {
+    MUON_TRY(muon_bytes_resize(&mover->chunk, muon_min(READ_BYTES, stored->bytes - done)));
     MUON_TRY(muon_file_read(file, stored->offset + done, mover->chunk.size, mover->chunk.data));
     XXH3_64bits_update(mover->hash, mover->chunk.data, (size_t)mover->chunk.size);
   }
@@ -176,7 +176,7 @@ muon_status muon_mover_read(muon_mover *mover, const muon_file *file, int64_t of
   muon_box chunk;
   mover->hashes_reads = checksum;
   if (checksum) MUON_TRY(hash_start(mover));
-  for (int64_t done = 0; next_chunk(mover, item, box, &done, &chunk);) {
+  for (int64_t done = 0; next_chunk(mover, item, box, READ_BYTES, &done, &chunk);) {
     muon_box common;
     if (!muon_box_intersect(item->dims, &chunk, &item->box, &common)) continue;
     lattice stored = lattice_of(item, box, NULL, &common);

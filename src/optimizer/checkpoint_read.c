@@ -57,13 +57,21 @@ static int64_t count_of(const muon_manifest *manifest, const char *prefix) {
   return bound(manifest, prefix, true) - bound(manifest, prefix, false);
 }
 
+static int64_t count_matrices(const muon_manifest *manifest) {
+  const int64_t end = bound(manifest, MUON_MOMENTUM_PREFIX, true);
+  uint64_t count = 0; /* a forged manifest may overflow it */
+  for (int64_t r = bound(manifest, MUON_MOMENTUM_PREFIX, false); r < end; r++)
+    count += (uint64_t)manifest->records[r].whole.shape[0];
+  return (int64_t)count;
+}
+
 muon_checkpoint_info muon_checkpoint_describe(const muon_checkpoint *checkpoint) {
   if (!checkpoint) return (muon_checkpoint_info){0};
   const muon_manifest *manifest = &checkpoint->manifest;
   const muon_record *blob = muon_manifest_record(manifest, MUON_BLOB_KEY);
   muon_checkpoint_info info = {.path = checkpoint->path,
                                .progress = manifest->progress,
-                               .matrices = count_of(manifest, MUON_MOMENTUM_PREFIX),
+                               .matrices = count_matrices(manifest),
                                .arrays = count_of(manifest, MUON_ARRAY_PREFIX),
                                .blob_bytes = blob ? blob->whole.bytes : 0,
                                .files = manifest->shelf_count};
@@ -135,6 +143,13 @@ static muon_status open_shelf(const muon_checkpoint *checkpoint, int64_t rank,
   return MUON_OK;
 }
 
+static bool fills_whole_part(const errand *e) {
+  muon_box common;
+  return muon_box_intersect(e->item->dims, &e->part->box, &e->item->box, &common) &&
+         muon_box_elements(e->item->dims, &common) ==
+             muon_box_elements(e->item->dims, &e->part->box);
+}
+
 static muon_status run_errand(const muon_safetensors *archive, const errand *e, muon_visit visit,
                               muon_mover *mover) {
   char key[MUON_KEY_BYTES];
@@ -143,47 +158,59 @@ static muon_status run_errand(const muon_safetensors *archive, const errand *e, 
   const muon_stored *stored = muon_safetensors_find(archive, key);
   MUON_CHECK(stored && same_form(stored, &expected), MUON_ERROR_FILE,
              "%s lacks %s as the manifest describes it", archive->file.path, key);
-  MUON_TRY(visit == MUON_VISIT_TEST
-               ? muon_mover_hash(mover, &archive->file, stored, &checksum)
-               : muon_mover_read(mover, &archive->file, stored->offset, &e->part->box, e->item,
-                                 visit == MUON_VISIT_BOTH ? &checksum : NULL));
+  const bool at_once = visit == MUON_VISIT_BOTH && fills_whole_part(e);
+  if (visit != MUON_VISIT_FILL && !at_once)
+    MUON_TRY(muon_mover_hash(mover, &archive->file, stored, &checksum));
+  if (visit != MUON_VISIT_TEST)
+    MUON_TRY(muon_mover_read(mover, &archive->file, stored->offset, &e->part->box, e->item,
+                             at_once ? &checksum : NULL));
   MUON_CHECK(visit == MUON_VISIT_FILL || checksum == e->part->checksum, MUON_ERROR_FILE,
              "%s is damaged or from another save: the checksum of %s is wrong", archive->file.path,
              key);
   return MUON_OK;
 }
 
-/* A test is a file's first read, which the kernel prefetches best for one thread. A later fill
- * copies from the page cache, so threads share it, unless they would talk to a GPU. */
-static int count_threads(const muon_optimizer *optimizer, muon_visit visit, int64_t errands) {
-  if (visit != MUON_VISIT_FILL || !optimizer || optimizer->device->kind != MUON_DEVICE_CPU)
-    return 1;
+static int64_t bytes_of(const errand *e) {
+  const muon_stored *whole = &e->record->whole;
+  return muon_box_elements(whole->dims, &e->part->box) * muon_element_bytes(whole->type);
+}
+
+/* Runs the errands that start in one of `shares` equal stretches of the list's bytes. The kernel
+ * prefetches well for a thread that keeps to its stretch, and badly for threads that take turns. */
+static muon_status run_share(const muon_safetensors *archive, const errand *list, int64_t count,
+                             muon_visit visit, muon_mover *mover, int share, int shares) {
+  double total = 0, before = 0;
+  for (int64_t i = 0; i < count; i++) total += (double)bytes_of(&list[i]);
+  for (int64_t i = 0; i < count; before += (double)bytes_of(&list[i++])) {
+    const bool repeats = i > 0 && list[i].part == list[i - 1].part;
+    if (muon_min((int64_t)(before / total * shares), shares - 1) != share) continue;
+    if (repeats && visit == MUON_VISIT_TEST) continue;
+    MUON_TRY(run_errand(archive, &list[i], repeats ? MUON_VISIT_FILL : visit, mover));
+  }
+  return MUON_OK;
+}
+
+/* Only the calling thread talks to a GPU. */
+static int count_threads(const muon_optimizer *optimizer, int64_t errands) {
+  if (!optimizer || optimizer->device->kind != MUON_DEVICE_CPU) return 1;
   return (int)muon_min(optimizer->device->threads, errands);
 }
 
 static muon_status run_in_file(const muon_safetensors *archive, const errand *list, int64_t count,
                                muon_visit visit, muon_optimizer *optimizer) {
-  char *cause = muon_error_buffer();
+  const int shares = count_threads(optimizer, count);
+  char cause[MUON_ERROR_BYTES];
   _Atomic muon_status status = MUON_OK;
-#pragma omp parallel num_threads(count_threads(optimizer, visit, count))
-  {
+#pragma omp parallel for num_threads(shares)
+  for (int share = 0; share < shares; share++) {
     muon_mover mover = {.optimizer = optimizer};
-    char text[MUON_ERROR_BYTES];
-    bool first_to_fail = false;
-#pragma omp for schedule(dynamic)
-    for (int64_t i = 0; i < count; i++) {
-      const bool repeats = i > 0 && list[i].part == list[i - 1].part;
-      if (status != MUON_OK || (visit == MUON_VISIT_TEST && repeats)) continue;
-      const muon_status mine = run_errand(archive, &list[i], visit, &mover);
-      muon_status none = MUON_OK;
-      if (mine == MUON_OK || !atomic_compare_exchange_strong(&status, &none, mine)) continue;
-      first_to_fail = true;
-      snprintf(text, sizeof text, "%s", muon_last_error());
-    }
-    if (first_to_fail) memcpy(cause, text, sizeof text);
+    const muon_status mine = run_share(archive, list, count, visit, &mover, share, shares);
+    muon_status none = MUON_OK;
+    if (mine != MUON_OK && atomic_compare_exchange_strong(&status, &none, mine))
+      snprintf(cause, sizeof cause, "%s", muon_last_error());
     muon_mover_destroy(&mover);
   }
-  return status;
+  return status == MUON_OK ? MUON_OK : MUON_FAIL(status, "%s", cause);
 }
 
 /* One file is open at a time, since a save may have thousands. */

@@ -103,7 +103,7 @@ static muon_status verify(void) {
 Test(refusal, of_one_flipped_bit_anywhere) {
   static const char *const names[] = {"manifest.json", "rank-00000.safetensors",
                                       "rank-00001.safetensors"};
-  const toy_options options = {MUON_METHOD_STREAMING_POWER, .delay = true};
+  const toy_options options = {MUON_METHOD_STREAMING_POWER, .delay = true, .threads = 2};
   save_original(options);
   for (int f = 0; f < 3; f++) {
     for (int permille = 0; permille <= 1000; permille += 5) {

@@ -40,6 +40,18 @@ Test(resume, through_the_copies_that_a_gpu_needs) {
                2);
 }
 
+/* Without the large matrix to balance them, the experts are spread over all ranks. */
+static void drop_last(muon_piece *pieces, int64_t *count) { (void)pieces, --*count; }
+
+Test(resume, when_ranks_cut_bundles_of_matrices_in_other_places) {
+  toy_options options = {.many_experts = true, .threads = 2, .alter = drop_last};
+  check_resume(options, 0, 2);
+  options.method = MUON_METHOD_STREAMING_POWER;
+  options.device = MUON_DEVICE_CHECKING;
+  options.delay = true;
+  check_resume(options, 1, 2);
+}
+
 static void keep_first(muon_piece *pieces, int64_t *count) { (void)pieces, *count = 1; }
 
 Test(resume, with_ranks_that_own_nothing) {

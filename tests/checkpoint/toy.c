@@ -29,17 +29,19 @@ muon_status toy_create(muon_world *world, const toy_options *options, toy *model
     muon_piece *piece = &model->pieces[p];
     piece->parameter = parameters[p];
     piece->parameter.method.method = options->method;
-    piece->box = muon_box_whole(parameters[p].dims, parameters[p].shape);
+    int64_t *shape = piece->parameter.shape;
+    if (p == 1 && options->many_experts) shape[0] = 72, shape[1] = 8;
+    piece->box = muon_box_whole(parameters[p].dims, shape);
     if (p < 2) {
       const int32_t axis = 2 * p;
-      const int64_t side = parameters[p].shape[axis];
+      const int64_t side = shape[axis];
       piece->box.offset[axis] = side * info.rank / info.trainers;
       piece->box.extent[axis] = side * (info.rank + 1) / info.trainers - piece->box.offset[axis];
     }
     piece->weight = view(model->weights[p], muon_dtype_bytes(parameters[p].weight_type), piece);
     model->arrays[p] = (muon_array){parameters[p].name, (muon_element)parameters[p].weight_type,
                                     parameters[p].dims, .box = piece->box, .tensor = piece->weight};
-    memcpy(model->arrays[p].shape, parameters[p].shape, sizeof parameters[p].shape);
+    memcpy(model->arrays[p].shape, shape, sizeof parameters[p].shape);
   }
   if (options->alter) options->alter(model->pieces, &model->count);
   muon_config config = MUON_CONFIG_INIT;

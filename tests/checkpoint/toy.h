@@ -12,6 +12,7 @@ typedef struct {
   muon_method method;
   muon_device_kind device;
   bool delay;
+  bool many_experts; /* 72, which a save cuts into two bundles */
   uint64_t seed;
   int32_t threads;                                   /* 0: 1 */
   void (*alter)(muon_piece *pieces, int64_t *count); /* optional */

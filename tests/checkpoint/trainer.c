@@ -4,9 +4,9 @@
  *   toy-trainer long DIR      steps without end, with a save and a load every 100 steps
  *   toy-trainer exit DIR      saves, then the last trainer exits with 0 and tells nobody
  *   toy-trainer slow DIR      saves, then every trainer is away for 3 seconds
- *   toy-trainer check DIR     prints the steps of the newest save, if it equals a run from the
- * start toy-trainer twice DIR     steps and saves twice, which is how tests/data/checkpoint was
- * made */
+ *   toy-trainer check DIR     prints the steps of the newest save, if it equals an unbroken run
+ *   toy-trainer twice DIR     steps and saves twice, which is how tests/data/checkpoint was made
+ */
 #include "toy.h"
 
 #include <err.h>
