@@ -144,8 +144,8 @@ static muon_status clear_new_methods(const loading *l) {
   return muon_optimizer_synchronize(optimizer);
 }
 
-static muon_status fill(loading *l) {
-  MUON_TRY(list_state(l));
+static muon_status fill(loading *l, bool state_moved) {
+  if (state_moved) MUON_TRY(list_state(l));
   MUON_TRY(clear_new_methods(l));
   if (!l->state_filled) MUON_TRY(visit(l, &l->state, MUON_VISIT_FILL));
   return visit(l, &l->arrays, MUON_VISIT_FILL);
@@ -168,8 +168,9 @@ static muon_status load(loading *l) {
 
   /* From here an error can only come from the machine, and leaves the state half new. */
   optimizer->faulted = optimizer->touched = true;
-  if (changes_methods(l)) MUON_TRY(muon_optimizer_adopt(optimizer, MUON_CALL_LOAD, l->methods));
-  MUON_TRY(muon_optimizer_agree(optimizer, MUON_CALL_LOAD, fill(l), NULL, NULL));
+  const bool adopts = changes_methods(l);
+  if (adopts) MUON_TRY(muon_optimizer_adopt(optimizer, MUON_CALL_LOAD, l->methods));
+  MUON_TRY(muon_optimizer_agree(optimizer, MUON_CALL_LOAD, fill(l, adopts), NULL, NULL));
   for (int64_t e = 0; e < optimizer->layout.entry_count; e++)
     optimizer->standings[e].delayed = l->delayed[e];
   optimizer->progress = l->checkpoint.manifest.progress;
