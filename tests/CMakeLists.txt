@@ -9,7 +9,8 @@ function(muon_add_unit_test name)
   add_executable(test-${name} ${ARGN})
   target_link_libraries(test-${name} PRIVATE muon_core PkgConfig::CRITERION)
   add_test(NAME ${name} COMMAND test-${name} --jobs 1 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+  # Criterion ignores the exit status that a leak gives a test's process.
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300 FAIL_REGULAR_EXPRESSION "ERROR: LeakSanitizer")
 endfunction()
 
 # Adds a test that runs the given mpirun arguments on this host.

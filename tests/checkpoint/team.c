@@ -73,10 +73,16 @@ static void run_rank(const muon_link *threads, void *context) {
   self.roster->ended[rank] = true;
 }
 
+static bool ever_broke;
+
+/* A broken world keeps its buffers, since messages may still be in flight. */
+MUON_API int __lsan_is_turned_off(void) { return ever_broke; }
+
 muon_status team_run(team *job) {
   roster all = {.job = job};
   threads_run(job->trainers + job->services, run_rank, &all);
   job->broke = all.broke;
+  ever_broke |= job->broke || job->tamper;
   for (int32_t r = 0; r < job->trainers + job->services; r++)
     MUON_CHECK(job->status[r] == MUON_OK, job->status[r], "%s", job->error[r]);
   return MUON_OK;
