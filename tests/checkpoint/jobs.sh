@@ -49,7 +49,7 @@ await_ranks() {
   local pid
   await logged "$1"
   for pid in $(pgrep -P "$launcher"); do
-    ranks[$(tr '\0' '\n' <"/proc/$pid/environ" | sed -n 's/^OMPI_COMM_WORLD_RANK=//p')]=$pid
+    ranks[$(tr '\0' '\n' <"/proc/$pid/environ" | sed -n 's/^PMIX_RANK=//p')]=$pid
   done
 }
 

@@ -81,6 +81,7 @@ def shell(tmp_path, monkeypatch):
         "OMPI_MCA_pml": "ob1",
         "OMPI_MCA_btl": "self,vader",
         "OMPI_MCA_oob_tcp_if_include": "lo",
+        "PMIX_MCA_pmdl": "^ompi",
     }
     for name, value in settings.items():
         monkeypatch.setenv(name, value)

@@ -60,7 +60,7 @@ static void train(muon_world *world, const options *o) {
 
 static void run_rank(const muon_link *link, void *context) {
   const options *o = context;
-  const char *rank = getenv("OMPI_COMM_WORLD_RANK");
+  const char *rank = getenv("PMIX_RANK");
   /* Under mpirun the service ranks come first, which the world has to renumber. */
   const muon_world_options world_options = {.service =
                                                 link ? link->rank >= link->size - o->services
