@@ -1,13 +1,12 @@
 /* Fits the plan into each rank's workspace. Owners choose their own rounds, since only they know
  * their devices, and every rank then asks for the slices that its buffers need. */
+#include "optimizer/cap.h"
 #include "optimizer/setup.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #define MIB (INT64_C(1) << 20)
-#define SMALL_CAP (256 * MIB)
-#define LARGE_CAP (4096 * MIB)
 
 /* On a rank with traffic, half the cap goes to two slots for gradients and two for updates. */
 enum { GATHER_SLOT_SHARE = 6, SCATTER_SLOT_SHARE = 12 };
@@ -25,16 +24,16 @@ static muon_status combine_maxima(muon_bytes *total, const muon_bytes *part, voi
   return MUON_OK;
 }
 
-static int64_t nominal_cap(const muon_settings *settings) {
-  if (settings->workspace_bytes > 0) return settings->workspace_bytes;
-  return settings->device == MUON_DEVICE_CUDA ? LARGE_CAP : SMALL_CAP;
+static int64_t cap_for(const muon_settings *settings, int64_t wanted_bytes) {
+  return settings->workspace_bytes > 0 ? settings->workspace_bytes
+                                       : muon_default_cap(settings->device, wanted_bytes);
 }
 
 static muon_status build_routes(muon_optimizer *optimizer) {
   const muon_route_args args = {&optimizer->layout, optimizer->members, optimizer->world->link.size,
                                 optimizer->world->link.rank, optimizer->settings.bf16_wire};
   /* Two rounds of sums, each up to twice this long, then fill a quarter of the cap at most. */
-  const int64_t round_elements = muon_max(nominal_cap(&optimizer->settings) / 64, 1);
+  const int64_t round_elements = muon_max(cap_for(&optimizer->settings, 0) / 64, 1);
   MUON_TRY(muon_route_matrices(&args, optimizer->owners, &optimizer->matrices.route));
   return muon_route_passive(&args, round_elements, &optimizer->passive.route);
 }
@@ -50,14 +49,11 @@ static muon_status divide_cap(muon_setup *setup) {
   const muon_round_memory least = muon_rounds_least(route, &setup->rounds);
   const int64_t needed = shares * muon_max(muon_round_memory_total(&least),
                                            2 * muon_passive_round_bytes(&optimizer->passive.route));
-  const int64_t cap = nominal_cap(&optimizer->settings);
+  const int64_t cap = cap_for(&optimizer->settings, needed * optimizer->device->threads);
   MUON_REQUIRE(needed <= cap || optimizer->settings.workspace_bytes == 0,
                "the workspace cap of %ld bytes is too small for one matrix; this rank needs %ld",
                cap, needed);
-  /* Threads scale best with a matrix each, so a default cap grows to give them one. */
-  const int64_t per_thread = optimizer->settings.workspace_bytes == 0 ? needed : 0;
-  setup->cap_bytes =
-      muon_max(muon_max(cap, needed), muon_min(per_thread * optimizer->device->threads, LARGE_CAP));
+  setup->cap_bytes = muon_max(cap, needed);
   setup->rounds.budget_bytes = setup->cap_bytes / shares;
   const int64_t units = setup->cap_bytes / MUON_ALIGNMENT;
   setup->slot_bytes[MUON_GATHER] = units / GATHER_SLOT_SHARE * MUON_ALIGNMENT;

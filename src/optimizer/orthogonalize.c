@@ -1,11 +1,10 @@
 /* The methods alone: muon_orthogonalize(). */
 #include "method/method.h"
+#include "optimizer/cap.h"
 
 #include <stdlib.h>
 
 #define MAX_BATCH 1024
-#define SMALL_CAP (INT64_C(256) << 20)
-#define LARGE_CAP (INT64_C(4) << 30)
 #define WAIT_MS (INT64_C(30) * 60 * 1000)
 
 struct muon_orthogonalizer {
@@ -73,9 +72,7 @@ static muon_status make_room(muon_orthogonalizer *self, const muon_recipe *recip
   muon_device *device = self->device;
   const int64_t one = bytes_for(device, recipe, 1);
   const int64_t per_thread = bytes_for(device, recipe, device->threads);
-  const int64_t usual = device->kind == MUON_DEVICE_CUDA
-                            ? LARGE_CAP
-                            : muon_min(muon_max(SMALL_CAP, per_thread), LARGE_CAP);
+  const int64_t usual = muon_default_cap(device->kind, per_thread);
   const int64_t cap = self->cap_bytes ? self->cap_bytes : muon_max(usual, one);
   MUON_REQUIRE(one <= cap, "workspace_bytes is %ld, but one %ld x %ld matrix needs %ld", cap,
                recipe->rows, recipe->cols, one);

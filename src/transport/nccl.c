@@ -1,5 +1,6 @@
 /* GPU memory over NCCL's sends and receives, on a stream of its own. NCCL is bound at run time,
  * because all ranks need exactly one version, and PyTorch's ranks bring theirs. */
+#include "device/cuda/status.h"
 #include "transport/transport.h"
 
 #include <dlfcn.h>
@@ -47,13 +48,6 @@ typedef struct connection {
   bool failed;
   batch slots[MUON_LINK_SLOTS];
 } connection;
-
-#define CUDA_TRY(call)                                                                             \
-  do {                                                                                             \
-    const cudaError_t error = (call);                                                              \
-    MUON_CHECK(error == cudaSuccess, MUON_ERROR_DEVICE, "%s: %s", #call,                           \
-               cudaGetErrorString(error));                                                         \
-  } while (0)
 
 static muon_status check(ncclResult_t result, const char *action) {
   MUON_CHECK(result == ncclSuccess || result == ncclInProgress, MUON_ERROR_TRANSPORT,
@@ -113,8 +107,8 @@ static muon_status settle(connection *self, ncclResult_t result, const char *act
 }
 
 static muon_status launch(connection *self, batch *slot) {
-  CUDA_TRY(cudaEventRecord(self->queued, self->device->stream));
-  CUDA_TRY(cudaStreamWaitEvent(self->stream, self->queued, 0));
+  MUON_CUDA_TRY(cudaEventRecord(self->queued, self->device->stream));
+  MUON_CUDA_TRY(cudaStreamWaitEvent(self->stream, self->queued, 0));
   MUON_TRY(check(nccl.ncclGroupStart(), "start a group"));
   muon_status status = MUON_OK;
   for (int32_t i = 0; i < slot->count && status == MUON_OK; i++) {
@@ -130,7 +124,7 @@ static muon_status launch(connection *self, batch *slot) {
   const ncclResult_t ended = nccl.ncclGroupEnd();
   MUON_TRY(status);
   MUON_TRY(settle(self, ended, "reach its peers"));
-  CUDA_TRY(cudaEventRecord(slot->finished, self->stream));
+  MUON_CUDA_TRY(cudaEventRecord(slot->finished, self->stream));
   return MUON_OK;
 }
 
@@ -149,7 +143,7 @@ static muon_status wait_batch(void *context, int32_t index, int64_t timeout_ms) 
   const double start = muon_seconds();
   while (slot->count > 0) {
     const cudaError_t progress = cudaEventQuery(slot->finished);
-    if (progress != cudaErrorNotReady) CUDA_TRY(progress);
+    if (progress != cudaErrorNotReady) MUON_CUDA_TRY(progress);
     /* Checked after the event too: a kernel that NCCL gave up on also finishes. */
     bool busy = false;
     MUON_TRY(poll_state(self, "transfer", &busy));
@@ -164,12 +158,12 @@ static muon_status create_stream(connection *self) {
   MUON_TRY(self->device->table->use_stream(self->device, self->device->stream));
   int least = 0;
   int greatest = 0;
-  CUDA_TRY(cudaDeviceGetStreamPriorityRange(&least, &greatest));
+  MUON_CUDA_TRY(cudaDeviceGetStreamPriorityRange(&least, &greatest));
   /* Transfers then start at the next free multiprocessor, ahead of the queued products. */
-  CUDA_TRY(cudaStreamCreateWithPriority(&self->stream, cudaStreamNonBlocking, greatest));
-  CUDA_TRY(cudaEventCreateWithFlags(&self->queued, cudaEventDisableTiming));
+  MUON_CUDA_TRY(cudaStreamCreateWithPriority(&self->stream, cudaStreamNonBlocking, greatest));
+  MUON_CUDA_TRY(cudaEventCreateWithFlags(&self->queued, cudaEventDisableTiming));
   for (int slot = 0; slot < MUON_LINK_SLOTS; slot++)
-    CUDA_TRY(cudaEventCreateWithFlags(&self->slots[slot].finished, cudaEventDisableTiming));
+    MUON_CUDA_TRY(cudaEventCreateWithFlags(&self->slots[slot].finished, cudaEventDisableTiming));
   return MUON_OK;
 }
 

@@ -3,6 +3,7 @@
 #ifndef MUON_CUDA_BACKEND_H
 #define MUON_CUDA_BACKEND_H
 
+#include "device/cuda/status.h"
 #include "device/cuda/tiles.h"
 
 #include <cuda_runtime_api.h>
@@ -10,13 +11,6 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
-
-#define MUON_CUDA_TRY(call)                                                                        \
-  do {                                                                                             \
-    const cudaError_t error = (call);                                                              \
-    MUON_CHECK(error == cudaSuccess, MUON_ERROR_DEVICE, "%s: %s", #call,                           \
-               cudaGetErrorString(error));                                                         \
-  } while (0)
 
 enum {
   MUON_CUDA_WORKSPACE_BYTES = 32 << 20, /* what cuBLAS advises from Hopper on */
