@@ -165,11 +165,12 @@ typedef struct muon_method_options {
   int32_t steps;             /* of Newton-Schulz; 0: one per triple. The last triple repeats. */
   int32_t coefficient_count; /* triples (a, b, c); 0: Polar Express */
   const float *coefficients;
-  /* gram_rational: how far from 1 a singular value above 1.25e-3 of the norm may end up. It is at
-   * least 0.001; 0: the default band. */
+  /* gram_rational: how far from 1 a singular value above `floor` may end up. It is at least 0.001;
+   * 0: the default band. */
   float tolerance;
   muon_spectral spectral;
   float spectral_argument;
+  double floor; /* gram_rational: as a share of the Frobenius norm; at least 2e-5; 0: 1.25e-3 */
 } muon_method_options;
 
 /* The method's name, or NULL past the last one. */
@@ -322,6 +323,8 @@ typedef struct muon_sizes {
   size_t piece;
   size_t group;
   size_t step_args;
+  size_t parameter;
+  size_t method_options;
 } muon_sizes;
 
 /* Collective. Plans who owns what and allocates all that steps need. The descriptions are copied.
@@ -590,18 +593,35 @@ MUON_API muon_status muon_orthogonalizer_create(const muon_config *config,
  * others. */
 MUON_API muon_status muon_orthogonalize(muon_orthogonalizer *orthogonalizer,
                                         const muon_orthogonalize_args *args);
+/* As with muon_optimizer_create_sized(). */
+MUON_API muon_status muon_orthogonalize_sized(muon_orthogonalizer *orthogonalizer,
+                                              const muon_orthogonalize_args *args,
+                                              const muon_sizes *sizes);
 MUON_API void muon_orthogonalizer_destroy(muon_orthogonalizer *orthogonalizer);
 
 /* ---- See muon_sizes ---- */
 
+static inline muon_sizes muon_sizes_here(void) {
+  const muon_sizes sizes = {sizeof(muon_sizes),     sizeof(muon_piece),
+                            sizeof(muon_group),     sizeof(muon_step_args),
+                            sizeof(muon_parameter), sizeof(muon_method_options)};
+  return sizes;
+}
+
 static inline muon_status muon_optimizer_create_here(muon_world *world, const muon_config *config,
                                                      const muon_piece *pieces, int64_t count,
                                                      muon_optimizer **optimizer) {
-  const muon_sizes sizes = {sizeof(muon_sizes), sizeof(muon_piece), sizeof(muon_group),
-                            sizeof(muon_step_args)};
+  const muon_sizes sizes = muon_sizes_here();
   return muon_optimizer_create_sized(world, config, pieces, count, &sizes, optimizer);
 }
 #define muon_optimizer_create muon_optimizer_create_here
+
+static inline muon_status muon_orthogonalize_here(muon_orthogonalizer *orthogonalizer,
+                                                  const muon_orthogonalize_args *args) {
+  const muon_sizes sizes = muon_sizes_here();
+  return muon_orthogonalize_sized(orthogonalizer, args, &sizes);
+}
+#define muon_orthogonalize muon_orthogonalize_here
 
 #ifdef __cplusplus
 }

@@ -1,13 +1,9 @@
 /* An optimizer's life: it is created, may plan again, and is destroyed. */
 #include "optimizer/config.h"
 #include "optimizer/optimizer.h"
+#include "optimizer/sizes.h"
 
 #include <stdlib.h>
-
-/* Of version 0.1.0, and so the least that any program has. */
-static const muon_sizes FIRST_SIZES = {4 * sizeof(size_t), offsetof(muon_piece, momentum),
-                                       offsetof(muon_group, nesterov) + sizeof(double),
-                                       offsetof(muon_step_args, active) + sizeof(bool *)};
 
 /* What a trainer passes, brought to this library's sizes. */
 typedef struct offer {
@@ -18,20 +14,12 @@ typedef struct offer {
 
 static muon_status read_offer(const muon_config *config, const muon_piece *pieces,
                               const muon_sizes *sizes, offer *o) {
-  MUON_REQUIRE(sizes && sizes->size == sizeof *sizes && sizes->piece >= FIRST_SIZES.piece &&
-                   sizes->piece <= sizeof(muon_piece) && sizes->group >= FIRST_SIZES.group &&
-                   sizes->group <= sizeof(muon_group) &&
-                   sizes->step_args >= FIRST_SIZES.step_args &&
-                   sizes->step_args <= sizeof(muon_step_args),
-               "the sizes of the caller's structs are not those of muonshard " MUON_VERSION
-               " or an earlier version");
+  MUON_TRY(muon_sizes_check(sizes));
   MUON_REQUIRE(o->count >= 0 && o->count <= MUON_MAX_PIECES,
                "there are %ld pieces; the limit is %d", o->count, MUON_MAX_PIECES);
   MUON_REQUIRE(o->count == 0 || pieces, "the array of pieces is NULL");
   MUON_NEW(o->pieces, o->count);
-  for (int64_t i = 0; i < o->count; i++)
-    muon_struct_read(&o->pieces[i], sizeof *o->pieces, (const char *)pieces + i * sizes->piece,
-                     sizes->piece);
+  for (int64_t i = 0; i < o->count; i++) muon_piece_read(pieces, i, sizes, &o->pieces[i]);
   return muon_config_read(config, &o->config);
 }
 
@@ -108,7 +96,7 @@ muon_status muon_optimizer_create_sized(muon_world *world, const muon_config *co
 muon_status muon_optimizer_create(muon_world *world, const muon_config *config,
                                   const muon_piece *pieces, int64_t count,
                                   muon_optimizer **optimizer) {
-  return muon_optimizer_create_sized(world, config, pieces, count, &FIRST_SIZES, optimizer);
+  return muon_optimizer_create_sized(world, config, pieces, count, &muon_first_sizes, optimizer);
 }
 
 muon_status muon_create_serve(muon_world *world, const muon_resources *resources, bool on_cpu) {

@@ -39,6 +39,7 @@ static void fill_record(const muon_parameter *p, record *r) {
   q->method.steps = p->method.steps;
   q->method.coefficient_count = p->method.coefficient_count;
   q->method.tolerance = p->method.tolerance;
+  q->method.floor = p->method.floor;
   q->method.spectral = p->method.spectral;
   q->method.spectral_argument = p->method.spectral_argument;
   if (p->split.blocks <= 1) return;

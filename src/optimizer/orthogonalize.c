@@ -2,6 +2,7 @@
 #include "base/box.h"
 #include "method/method.h"
 #include "optimizer/config.h"
+#include "optimizer/sizes.h"
 
 #include <stdlib.h>
 
@@ -139,9 +140,8 @@ static muon_status check_arguments(const muon_orthogonalize_args *args) {
   return MUON_OK;
 }
 
-muon_status muon_orthogonalize(muon_orthogonalizer *orthogonalizer,
-                               const muon_orthogonalize_args *args) {
-  MUON_REQUIRE(orthogonalizer && args, "the orthogonalizer or its arguments are NULL");
+static muon_status orthogonalize(muon_orthogonalizer *orthogonalizer,
+                                 const muon_orthogonalize_args *args) {
   MUON_REQUIRE(args->type == MUON_F32 || args->type == MUON_BF16 || args->type == MUON_F16,
                "the type is %d, which does not exist", (int)args->type);
   MUON_REQUIRE(args->count >= 0 && args->rows >= 0 && args->cols >= 0,
@@ -167,4 +167,19 @@ muon_status muon_orthogonalize(muon_orthogonalizer *orthogonalizer,
                "zero, and the others are correct",
                outcome.dropped, args->count);
   return MUON_OK;
+}
+
+muon_status muon_orthogonalize_sized(muon_orthogonalizer *orthogonalizer,
+                                     const muon_orthogonalize_args *args, const muon_sizes *sizes) {
+  MUON_REQUIRE(orthogonalizer && args, "the orthogonalizer or its arguments are NULL");
+  MUON_TRY(muon_sizes_check(sizes));
+  muon_orthogonalize_args own;
+  muon_orthogonalize_args_read(args, sizes, &own);
+  return orthogonalize(orthogonalizer, &own);
+}
+
+#undef muon_orthogonalize
+muon_status muon_orthogonalize(muon_orthogonalizer *orthogonalizer,
+                               const muon_orthogonalize_args *args) {
+  return muon_orthogonalize_sized(orthogonalizer, args, &muon_first_sizes);
 }

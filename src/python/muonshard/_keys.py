@@ -105,7 +105,7 @@ def check_read(new: list[Group], groups: list[Group], defaults: Group) -> None:
                 if group["algorithm"] != algorithm
                 and repr(group.get(key)) != repr(defaults.get(key))
             ]
-            read = unread and {repr(g[key]) for g in groups if g["algorithm"] == algorithm}
+            read = unread and {repr(g.get(key)) for g in groups if g["algorithm"] == algorithm}
             for group in unread:
                 if repr(group[key]) not in read:
                     raise ArgumentError(

@@ -23,12 +23,14 @@ GEOMETRY: Group = {
     "interleaved": False,
     "transposed": False,
 }
-METHOD = ("method", "ns_coefficients", "ns_steps", "tolerance", "spectral", "spectral_argument")
+METHOD = (
+    *("method", "ns_coefficients", "ns_steps"),
+    *("tolerance", "floor", "spectral", "spectral_argument"),
+)
 # A change to one of these needs a new plan.
 STRUCTURE = (*GEOMETRY, *METHOD, "adjust_lr_fn")
 ADAMW: Group = {"betas": (0.9, 0.95), "eps": 1e-8}
 
-structure_of = operator.itemgetter(*STRUCTURE)
 rates_of = operator.itemgetter("lr", "weight_decay", "momentum", "eps", "nesterov")
 
 AS_SAVED = "param_groups(model, as_saved=...) gives the groups of a save"
@@ -40,6 +42,19 @@ FLAT_SHARDS = (
 
 _STEPS = 5
 _MAX_STEPS = 99
+
+
+def structure_of(group: Group) -> tuple[Any, ...]:
+    return tuple(map(group.get, STRUCTURE))
+
+
+def stated(**given: Any) -> Group:
+    """Options that a group has only if they were asked for.
+
+    torch.distributed.checkpoint refuses a save that lacks any key of a group, and saves of version
+    0.1.0 lack these.
+    """
+    return {key: value for key, value in given.items() if value is not None and value is not False}
 
 
 def named(group: Group) -> list[tuple[str, Any]]:
@@ -119,6 +134,10 @@ def method_of(options: Mapping[str, Any]) -> abi.MethodOptions:
         spectral=choice("spectral", options["spectral"], abi.SPECTRAL),
         spectral_argument=options["spectral_argument"] or 0,
     )
+    if options.get("floor") is not None:
+        if not options["floor"] > 0:  # the library would take a zero for "not given"
+            raise ArgumentError(f"floor is {options['floor']}; it must be positive, or None")
+        method.floor = options["floor"]
     steps = options["ns_steps"]
     if steps is not None and steps not in range(1, _MAX_STEPS + 1):
         raise ArgumentError(f"ns_steps is {steps}; it must be from 1 to {_MAX_STEPS}")
@@ -143,7 +162,7 @@ def keeps_state_on_owners(groups: list[Group], delay: bool) -> bool:
 
 
 def _is_rational(group: Group) -> bool:
-    return bool(group["method"] == "gram_rational" or group["tolerance"])
+    return bool(group["method"] == "gram_rational" or group["tolerance"] or group.get("floor"))
 
 
 def block_count(group: Group) -> int:

@@ -48,6 +48,7 @@ def orthogonalize(
     *,
     ns_steps: int | None = None,
     tolerance: float | None = None,
+    floor: float | None = None,
     spectral: str = "sign",
     spectral_argument: float | None = None,
 ) -> torch.Tensor:
@@ -66,6 +67,7 @@ def orthogonalize(
         "ns_coefficients": ns_coefficients,
         "ns_steps": ns_steps,
         "tolerance": tolerance,
+        "floor": floor,
         "spectral": spectral,
         "spectral_argument": spectral_argument,
     }
@@ -82,5 +84,5 @@ def orthogonalize(
     args.count, args.rows, args.cols = stack.shape
     args.input, args.output = memory_of(stack), memory_of(result.view(stack.shape))
     args.stream = stream_of(x.device)
-    call("orthogonalize", _orthogonalizer(x.device).handle, args)
+    call("orthogonalize_sized", _orthogonalizer(x.device).handle, args, abi.SIZES)
     return result

@@ -62,6 +62,7 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
         *,
         method: str = "auto",
         tolerance: float | None = None,
+        floor: float | None = None,
         spectral: str = "sign",
         spectral_argument: float | None = None,
         momentum_on: str = "auto",
@@ -129,6 +130,7 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
             "spectral": spectral,
             "spectral_argument": spectral_argument,
             **options.GEOMETRY,
+            **options.stated(floor=floor),
         }
         self._built = False
         if not isinstance(params, torch.Tensor):

@@ -92,6 +92,7 @@ class MethodOptions(Structure):
         ("tolerance", c_float),
         ("spectral", c_int),
         ("spectral_argument", c_float),
+        ("floor", c_double),
     )
 
 
@@ -210,10 +211,12 @@ class Sizes(Structure):
         ("piece", c_size_t),
         ("group", c_size_t),
         ("step_args", c_size_t),
+        ("parameter", c_size_t),
+        ("method_options", c_size_t),
     )
 
 
-SIZES = Sizes(*map(sizeof, (Sizes, Piece, Group, StepArgs)))
+SIZES = Sizes(*map(sizeof, (Sizes, Piece, Group, StepArgs, Parameter, MethodOptions)))
 
 
 class Verdict(Structure):

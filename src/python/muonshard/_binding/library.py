@@ -97,7 +97,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "stats_get": (abi.Stats, _HANDLE),
     "stats_gather": (STATUS, _HANDLE, POINTER(abi.Stats)),
     "orthogonalizer_create": (STATUS, POINTER(abi.Config), _OUT),
-    "orthogonalize": (STATUS, _HANDLE, POINTER(abi.OrthogonalizeArgs)),
+    "orthogonalize_sized": (STATUS, _HANDLE, POINTER(abi.OrthogonalizeArgs), POINTER(abi.Sizes)),
     "orthogonalizer_destroy": (None, _HANDLE),
 }
 

@@ -50,12 +50,13 @@ class Differences:
 def _conflicts(saved: dict[str, Group], ignored: Iterable[str]) -> dict[str, str]:
     """By option, a description of two of the parameters that were saved with different values."""
     (first, reference), *rest = {id(o): (name, o) for name, o in saved.items()}.values()
+    optional = set(options.STRUCTURE)
     return {
-        key: f"{first} was saved with {key} {reference[key]!r} and {name} with {other[key]!r}, "
-        f"but they are in one group now ({AS_SAVED})"
+        key: f"{first} was saved with {key} {reference.get(key)!r} and {name} with "
+        f"{other.get(key)!r}, but they are in one group now ({AS_SAVED})"
         for name, other in rest
-        for key in sorted((reference.keys() & other.keys()).difference(ignored), key=str)
-        if not equal(reference[key], other[key])
+        for key in sorted((reference.keys() & other.keys() | optional).difference(ignored), key=str)
+        if not equal(reference.get(key), other.get(key))
     }
 
 
@@ -64,19 +65,19 @@ def _saved_method(path: str, name: str, group: Group, saved: Group) -> Group:
     asked = {
         key: group[key]
         for key in METHOD
-        if not any(equal(group[key], value) for value in _UNSTATED.get(key, (None, "auto")))
+        if not any(equal(group.get(key), value) for value in _UNSTATED.get(key, (None, "auto")))
     }
     if options.is_streaming(saved) and not options.is_streaming(group):
         asked["method"] = group["method"]
     for key, value in asked.items():
         # What auto stood for is known to the library, which compares it.
-        if not equal(value, saved[key]) and (key, saved[key]) != ("method", "auto"):
+        if not equal(value, saved.get(key)) and (key, saved.get(key)) != ("method", "auto"):
             raise Error(
-                f"{path} trained {name} with {key}={saved[key]!r}, but this optimizer has "
+                f"{path} trained {name} with {key}={saved.get(key)!r}, but this optimizer has "
                 f"{key}={value!r}; ask for the saved method, or set change_methods",
                 "mismatch",
             )
-    return {key: saved[key] for key in METHOD} | asked
+    return {key: saved[key] for key in METHOD if key in saved} | asked
 
 
 def group_from_checkpoint(
@@ -113,7 +114,7 @@ def group_from_checkpoint(
     if own.isdisjoint(METHOD):
         result |= _saved_method(path, name, group, theirs)
     else:
-        result |= {key: group[key] for key in METHOD}
+        result |= {key: group[key] for key in METHOD if key in group}
     options.check_group(result)
     return result
 
