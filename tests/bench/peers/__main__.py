@@ -15,7 +15,7 @@ import report
 import torch
 from baselines import HAS_QUACK
 from steps import HAS_DION, METHODS, PEER_NAMES
-from suites import GPU_ONLY, SUITES, Outcome
+from suites import ONLY_ON, SUITES, Outcome
 from workloads import INPUTS, ROOT, Case
 
 INSTALLED = {"dion": HAS_DION, "quack": HAS_QUACK}
@@ -32,16 +32,16 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--suites", nargs="+", choices=SUITES, help="default: all that the device can run")
-    add("--methods", nargs="+", choices=METHODS, default=["auto"], help="for the step suite")
-    add("--peers", nargs="*", choices=PEER_NAMES, help="for the step and stage suites")
-    add("--inputs", nargs="+", choices=INPUTS, default=list(INPUTS))
-    add("--quick", action="store_true", help="four shapes; the step suite unless others are named")
+    add("--methods", nargs="+", choices=METHODS, default=["auto"], help="beside the peers")
+    add("--peers", nargs="*", choices=PEER_NAMES, help="default: all that are installed")
+    add("--inputs", nargs="+", choices=INPUTS, default=["real"])
+    add("--quick", action="store_true", help="a few shapes; the step suite unless others are named")
     add("--filter", type=re.compile, metavar="REGEX", help="as --quick, on the shapes that match")
     add("--shape", nargs="+", type=shape, metavar="COUNTxROWSxCOLS", help="as --quick, on these")
     add("--repeats", type=int, choices=range(1, 100), default=5, metavar="N")
     add("--write", action="store_true", help="update docs/benchmarks.md and its chart")
     options = parser.parse_args()
-    possible = [name for name in SUITES if options.device == "cuda" or name not in GPU_ONLY]
+    possible = [name for name in SUITES if ONLY_ON.get(name, options.device) == options.device]
     subset = options.quick or options.filter or options.shape
     options.suites = options.suites or (["step"] if subset else possible)
     if options.peers is None:
@@ -54,7 +54,7 @@ def parse_options() -> argparse.Namespace:
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
     if not set(options.suites) <= {*possible, *(["stage"] if options.shape else [])}:
-        parser.error(f"the suites {' and '.join(GPU_ONLY)} need a GPU")
+        parser.error(f"the suites for --device {options.device} are {', '.join(possible)}")
     return options
 
 

@@ -4,18 +4,26 @@ import functools
 import importlib.util
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
-from workloads import POLAR_EXPRESS, Judge, real_momenta
+from workloads import FIVE, Judge, Schedule, real_momenta
 
 Method = Callable[[Tensor], Tensor]
 HAS_QUACK = importlib.util.find_spec("quack") is not None
 
 
+@functools.cache
+def cpu_has_bf16() -> bool:
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+
+
 def normalized(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """It may overwrite an x in fp32, which is a temporary wherever one is passed."""
     norm = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True, dtype=torch.float32)
-    return (x / norm.clamp(min=1e-7)).to(dtype)
+    norm = norm.clamp_(min=1e-7)
+    return (x.div_(norm) if x.dtype == torch.float32 else x / norm).to(dtype)
 
 
 def full_product(a: Tensor, b: Tensor, c: Tensor | None = None, **scales: float) -> Tensor:
@@ -33,24 +41,32 @@ def operands(factor: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def newton_schulz(
-    x: Tensor, dtype: torch.dtype = torch.bfloat16, symmetric: Callable = full_product
+    x: Tensor,
+    dtype: torch.dtype = torch.bfloat16,
+    symmetric: Callable = full_product,
+    schedule: Schedule = FIVE,
 ) -> Tensor:
     x = normalized(x, dtype)
-    for a, b, c in POLAR_EXPRESS:
+    for a, b, c in schedule.steps:
         r = gram(x, symmetric)
         x = torch.baddbmm(x, *operands(symmetric(r, r, r, beta=b, alpha=c), x), beta=a)
     return x
 
 
 def gram_newton_schulz(
-    x: Tensor, dtype: torch.dtype, restart: bool, symmetric: Callable = full_product
+    x: Tensor,
+    dtype: torch.dtype = torch.bfloat16,
+    restart: bool = True,
+    symmetric: Callable = full_product,
+    schedule: Schedule = FIVE,
 ) -> Tensor:
     """Dao AI Lab's recipe, which takes the standard iteration where that costs less."""
-    aspect = max(x.shape[1:]) / min(x.shape[1:])
-    if 20 * aspect + 10 <= (8 * aspect + 28 if restart else 4 * aspect + 34):
-        return newton_schulz(x, dtype, symmetric)
+    segments = schedule.segments if restart else (schedule.steps,)
+    # Within a segment a step costs 8 n^3 FLOPs, and the standard one 4 n^2 m + 2 n^3.
+    if 2 * max(x.shape[1:]) <= 3 * min(x.shape[1:]):
+        return newton_schulz(x, dtype, symmetric, schedule)
     x = normalized(x, dtype)
-    for steps in (POLAR_EXPRESS[:2], POLAR_EXPRESS[2:]) if restart else (POLAR_EXPRESS,):
+    for steps in segments:
         r = gram(x, symmetric)
         q = torch.eye(r.shape[1], dtype=dtype, device=x.device)
         for i, (a, b, c) in enumerate(steps):
@@ -68,7 +84,7 @@ def fastest_gram(device: str) -> functools.partial[Tensor]:
     """Gram Newton-Schulz in the fastest type that keeps the band on the real momenta."""
     stack = torch.stack([m for m in real_momenta() if len(m) < m.shape[1]]).to(device)
     judge = Judge(stack)
-    timed = stack[:1, :128, :384] if device == "cpu" else stack.repeat(64, 2, 2)
+    timed = stack[:1, :128, :384].clone() if device == "cpu" else stack.repeat(64, 2, 2)
     seconds = {}
     for dtype, restart in [
         (torch.float32, False),
@@ -82,7 +98,7 @@ def fastest_gram(device: str) -> functools.partial[Tensor]:
             start = time.perf_counter()
             method(timed)[0, 0, 0].item()
             runs.append(time.perf_counter() - start)
-        if min(runs) < min(seconds.values(), default=1e9) and judge(method(stack)).in_band:
+        if min(runs) < min(seconds.values(), default=1e9) and judge(method(stack.clone())).in_band:
             seconds[method] = min(runs)
     return min(seconds, key=seconds.__getitem__)
 

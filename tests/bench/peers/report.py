@@ -11,18 +11,16 @@ from timing import Result, Row
 @dataclass(frozen=True)
 class Target:
     claim: str
-    wanted: float
+    wanted: float | None  # None: the figure is only reported
     measured: float
     unit: str = "x"  # a speedup must reach `wanted`; a time in "ms" must stay under it
 
     def cells(self) -> list[str]:
+        measured = f"{self.measured:.2f} {self.unit}"
+        if self.wanted is None:
+            return [self.claim, "", measured, ""]
         met = self.measured <= self.wanted if self.unit == "ms" else self.measured >= self.wanted
-        return [
-            self.claim,
-            f"{self.wanted:g} {self.unit}",
-            f"{self.measured:.2f} {self.unit}",
-            "met" if met else "MISSED",
-        ]
+        return [self.claim, f"{self.wanted:g} {self.unit}", measured, "met" if met else "MISSED"]
 
 
 def markdown(lines: list[list[str]]) -> str:
@@ -32,19 +30,24 @@ def markdown(lines: list[list[str]]) -> str:
 
 
 def cell(result: Result) -> str:
-    return f"{1e3 * result.seconds:.1f}" + (f" ({result.accuracy})" if result.accuracy else "")
+    decimals = 1 if result.seconds >= 0.01 else 2 if result.seconds >= 0.001 else 3
+    return f"{1e3 * result.seconds:.{decimals}f}" + (
+        f" ({result.accuracy})" if result.accuracy else ""
+    )
 
 
 def rows_table(rows: list[Row], peers: tuple[str, ...]) -> str:
-    """The last column compares the first contender with the fastest peer."""
+    """The last columns compare the first contender with the fastest peer, and with the fastest
+    that kept the band."""
     names = list(dict.fromkeys(name for row in rows for name in row.results))
     compared = any(peer in names for peer in peers)
-    lines = [["Matrices", "Input", *names] + ["Speedup"] * compared]
+    lines = [["Matrices", "Input", *names] + ["Lead", "In band"] * compared]
     for row in rows:
         cells = (cell(row.results[name]) if name in row.results else "" for name in names)
         lines.append([row.case, row.inputs, *cells])
         if compared:
-            lines[-1].append(f"{row.speedup(names[0], peers):.2f}")
+            leads = (peers, row.in_band(peers))
+            lines[-1] += [f"{row.speedup(names[0], of):.2f}" if of else "" for of in leads]
     spread = statistics.median(r.spread for row in rows for r in row.results.values())
     return f"{markdown(lines)}\n\nA cell's runs typically range over {spread:.0%} of their median."
 

@@ -1,6 +1,7 @@
 """A whole optimizer step on one rank, with fp32 weights and gradients."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import importlib.util
@@ -11,15 +12,24 @@ import baselines
 import torch
 from timing import Row, race
 from torch import Tensor
-from workloads import Case, Judge, make_input
+from workloads import FIVE, Accuracy, Case, Judge, Schedule, make_input
 
 import muonshard
 
 LR = 0.02
 TORCH, GRAM, DION, ADAMW = "torch.optim.Muon", "PyTorch Gram NS", "dion.Muon", "fused AdamW"
 STREAMING, QUACK = "PyTorch streaming", "quack Gram NS"
-PEERS = (TORCH, GRAM, DION, QUACK)
-PEER_NAMES = {"torch": TORCH, "gram": GRAM, "dion": DION, "quack": QUACK, "adamw": ADAMW}
+BF16_NS, BF16_GRAM = "bf16 NS", "bf16 Gram NS"
+PEERS = (TORCH, BF16_NS, BF16_GRAM, GRAM, DION, QUACK)
+PEER_NAMES = {
+    "torch": TORCH,
+    "bf16": BF16_NS,
+    "bf16-gram": BF16_GRAM,
+    "gram": GRAM,
+    "dion": DION,
+    "quack": QUACK,
+    "adamw": ADAMW,
+}
 METHODS = ("auto", "gram_rational", "gram_ns", "newton_schulz", "streaming_power")
 HAS_DION = importlib.util.find_spec("dion") is not None
 
@@ -64,15 +74,20 @@ def left_out_on_error(name: str) -> Iterator[None]:
         print(f"{name} is left out: {error!r}", file=sys.stderr)
 
 
-def make_step(name: str, weight: Tensor, gradient: Tensor) -> Callable[[], object]:
+def make_step(
+    name: str, weight: Tensor, gradient: Tensor, schedule: Schedule
+) -> Callable[[], object]:
     """Each contender gets the form that suits it best: one stack, or its matrices apart."""
     device = weight.device.type
     if name in METHODS:
-        return muonshard.Muon([parameter(weight, gradient)], lr=LR, method=name).step
+        stack = parameter(weight, gradient)
+        return muonshard.Muon([stack], lr=LR, method=name, **schedule.options).step
     if name == ADAMW:
         return torch.optim.AdamW([parameter(weight, gradient)], lr=LR, fused=True).step
-    if name in (GRAM, QUACK):
-        update = functools.partial(baselines.muon_update, gram_method(name, device))
+    if name in (GRAM, QUACK, BF16_NS, BF16_GRAM):
+        plain = {BF16_NS: baselines.newton_schulz, BF16_GRAM: baselines.gram_newton_schulz}
+        method = functools.partial(plain.get(name) or gram_method(name, device), schedule=schedule)
+        update = functools.partial(baselines.muon_update, method)
         return baselines.batched_step(baselines.compiled(update, device), weight, gradient, LR)
     if name == STREAMING:
         update = functools.partial(baselines.muon_update, baselines.StreamingPower())
@@ -83,20 +98,34 @@ def make_step(name: str, weight: Tensor, gradient: Tensor) -> Callable[[], objec
     return torch.optim.Muon(matrices, lr=LR).step
 
 
-def measure(case: Case, inputs: str, names: list[str], device: str, repeats: int) -> Row:
-    torch.compiler.reset()  # or the limit on recompilations would stop the later shapes
-    gc.collect()
-    torch.cuda.empty_cache()
+def judged_at_low_floor(accuracies: dict[str, Accuracy]) -> dict[str, Accuracy]:
+    """There the band is a norm of 1.05, and an error of 0.02 or that of the steps in bf16."""
+    limit = max(0.02, accuracies[BF16_NS].error)
+    return {
+        name: dataclasses.replace(a, in_band=a.error <= limit and a.norm <= 1.05)
+        for name, a in accuracies.items()
+    }
+
+
+def measure(
+    case: Case, inputs: str, names: list[str], device: str, repeats: int, schedule: Schedule = FIVE
+) -> Row:
+    if device == "cuda" or DION in names:
+        torch.compiler.reset()  # or the limit on recompilations would stop the later shapes
+        gc.collect()
+        torch.cuda.empty_cache()
     gradient = make_input(case, inputs, device)
-    weight, judge = torch.empty_like(gradient), Judge(gradient)
+    weight, judge = torch.empty_like(gradient), Judge(gradient, schedule.floor)
     calls, accuracies = {}, {}
     for name in names:
         with left_out_on_error(name):
-            step = make_step(name, weight, gradient)
+            step = make_step(name, weight, gradient, schedule)
             weight.zero_()
             step()
             calls[name] = step
         if name in calls and name != ADAMW:
             updates = weight[: len(judge.references)] / (-LR * scale(weight.shape))
             accuracies[name] = judge(updates, lagging="streaming" in name)
+    if schedule is not FIVE:
+        accuracies, inputs = judged_at_low_floor(accuracies), f"{inputs}, {schedule.name}"
     return Row(str(case), inputs, race(calls, accuracies, device, repeats))

@@ -13,9 +13,12 @@ import steps
 import torch
 import two_ranks
 from report import Target, cell
-from steps import DION, GRAM, HAS_DION, PEER_NAMES, PEERS, QUACK, STREAMING
+from steps import BF16_GRAM, BF16_NS, DION, GRAM, HAS_DION, PEER_NAMES, PEERS, QUACK, STREAMING
 from timing import Row
-from workloads import CPU_CASES, CUDA_CASES, ROOT, Case
+from workloads import CPU_CASES, CUDA_CASES, EIGHT, ROOT, SMALL_CASES, TEN, Case
+
+# Past this short side, a CPU that multiplies bf16 takes twice as long in fp32 as the other peers.
+LARGEST_FP32_SIDE = 256
 
 
 @dataclass
@@ -35,8 +38,8 @@ def with_progress(rows: Iterable[Row]) -> list[Row]:
     return finished
 
 
-def chosen_cases(options: Namespace) -> list[Case]:
-    cases = CPU_CASES if options.device == "cpu" else CUDA_CASES
+def chosen_cases(options: Namespace, cpu_cases: list[Case] = CPU_CASES) -> list[Case]:
+    cases = cpu_cases if options.device == "cpu" else CUDA_CASES
     if options.shape:
         return options.shape
     if options.filter:
@@ -46,11 +49,23 @@ def chosen_cases(options: Namespace) -> list[Case]:
     return [case for case in cases if case.quick or not options.quick]
 
 
+def quick_cases(options: Namespace) -> list[Case]:
+    return chosen_cases(Namespace(**{**vars(options), "quick": True}))
+
+
+def worth_timing(options: Namespace, case: Case, names: list[str]) -> list[str]:
+    outrun = options.device == "cpu" and baselines.cpu_has_bf16() and BF16_GRAM in names
+    outrun &= min(case.rows, case.cols) > LARGEST_FP32_SIDE
+    return [name for name in names if name != GRAM or not outrun]
+
+
 def time_steps(
     options: Namespace, cases: list[Case], names: list[str], inputs: list[str]
 ) -> list[Row]:
     return with_progress(
-        steps.measure(case, kind, names, options.device, options.repeats)
+        steps.measure(
+            case, kind, worth_timing(options, case, names), options.device, options.repeats
+        )
         for case in cases
         for kind in inputs
     )
@@ -60,39 +75,76 @@ def least(rows: list[Row], ours: str, peers: tuple[str, ...]) -> float:
     return min(row.speedup(ours, peers) for row in rows)
 
 
-def step_suite(options: Namespace) -> Outcome:
+def leads(rows: list[Row], ours: str, mean: float, worst: float) -> list[Target]:
+    """The targets are for the fastest peer, whether or not it keeps the band."""
+    fastest = [row.speedup(ours, PEERS) for row in rows]
+    in_band = [row.speedup(ours, peers) for row in rows if (peers := row.in_band(PEERS))]
+    targets = []
+    for peer, speedups, wanted in [
+        ("peer", fastest, (mean, worst)),
+        ("peer in the band", in_band, (None, None)),
+    ]:
+        if speedups:
+            claim = f"{ours} over the fastest {peer}"
+            targets += [
+                Target(f"{claim}, geometric mean", wanted[0], statistics.geometric_mean(speedups)),
+                Target(f"{claim}, worst row", wanted[1], min(speedups)),
+            ]
+    return targets
+
+
+def beside_peers(
+    options: Namespace, cases: list[Case], inputs: list[str], mean: float, worst: float
+) -> Outcome:
     names = [*options.methods, *(PEER_NAMES[peer] for peer in options.peers)]
-    rows = time_steps(options, chosen_cases(options), names, options.inputs)
+    rows = time_steps(options, cases, names, inputs)
     outcome = Outcome(rows, PEERS)
-    if GRAM in names:
+    if any(GRAM in row.results for row in rows):
         chosen = baselines.fastest_gram(options.device).keywords
         restart = "one restart" if chosen["restart"] else "no restart"
         outcome.note = f"{GRAM} ran in {chosen['dtype']} with {restart}."
-    if not set(PEERS) & set(names):
-        return outcome
-    if options.device == "cuda":
+    if set(PEERS) & set(names):
+        outcome.targets = [t for name in options.methods for t in leads(rows, name, mean, worst)]
+    return outcome
+
+
+def step_suite(options: Namespace) -> Outcome:
+    outcome = beside_peers(options, chosen_cases(options), options.inputs, 3.5, 2.5)
+    if options.device == "cuda" and outcome.targets:
         outcome.targets = [
             Target(f"{case}, {name}, over the fastest peer", 2, least(own, name, PEERS))
             for case in CUDA_CASES
-            if case.quick and (own := [row for row in rows if row.case == str(case)])
+            if case.quick and (own := [row for row in outcome.rows if row.case == str(case)])
             for name in options.methods
         ]
-        return outcome
-    for name in options.methods:
-        mean = statistics.geometric_mean(row.speedup(name, PEERS) for row in rows)
-        outcome.targets += [
-            Target(f"{name} over the fastest peer, geometric mean", 2.5, mean),
-            Target(f"{name} over the fastest peer, worst shape", 1.75, least(rows, name, PEERS)),
-        ]
     return outcome
+
+
+def low_rank_suite(options: Namespace) -> Outcome:
+    cases = chosen_cases(options, [case for case in CPU_CASES if min(case.rows, case.cols) < 1024])
+    return beside_peers(options, cases, ["rank-20"], 2.5, 2)
+
+
+def small_suite(options: Namespace) -> Outcome:
+    return beside_peers(options, chosen_cases(options, SMALL_CASES), options.inputs, 2, 1.5)
+
+
+def floors_suite(options: Namespace) -> Outcome:
+    names = ["auto", BF16_NS, BF16_GRAM]
+    rows = with_progress(
+        steps.measure(case, kind, names, options.device, options.repeats, schedule)
+        for schedule in (EIGHT, TEN)
+        for case in quick_cases(options)
+        for kind in options.inputs
+    )
+    return Outcome(rows, PEERS, leads(rows, "auto", 2.5, 2))
 
 
 def streaming_suite(options: Namespace) -> Outcome:
     if options.device == "cuda":
         peer, wanted, cases = STREAMING, 2, options.shape or [Case("Kimi-K2 up", 16, 2048, 7168)]
     else:
-        peer, wanted = "gram_ns", 1
-        cases = chosen_cases(Namespace(**{**vars(options), "quick": True}))
+        peer, wanted, cases = "gram_ns", 1, quick_cases(options)
     rows = time_steps(options, cases, ["streaming_power", peer], options.inputs)
     speedup = least(rows, "streaming_power", (peer,))
     return Outcome(
@@ -143,9 +195,12 @@ def products_suite(_: Namespace) -> Outcome:
 
 SUITES = {
     "step": step_suite,
+    "low-rank": low_rank_suite,
+    "small": small_suite,
+    "floors": floors_suite,
     "streaming": streaming_suite,
     "ranks": ranks_suite,
     "stage": stage_suite,
     "products": products_suite,
 }
-GPU_ONLY = ("stage", "products")
+ONLY_ON = {"stage": "cuda", "products": "cuda", "low-rank": "cpu", "small": "cpu", "floors": "cpu"}

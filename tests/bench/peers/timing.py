@@ -10,7 +10,9 @@ import torch.distributed as dist
 from workloads import Accuracy
 
 # A slow contender stops after two runs that took this long together.
-ENOUGH_SECONDS = 2
+ENOUGH_SECONDS = 0.6
+# A quicker call is repeated within a run, which then counts the mean.
+LEAST_RUN_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Row:
         fastest = min(self.results[peer].seconds for peer in peers if peer in self.results)
         return fastest / self.results[ours].seconds
 
+    def in_band(self, peers: tuple[str, ...]) -> tuple[str, ...]:
+        """Those of the peers that ran and kept the band."""
+        judged = {name: result.accuracy for name, result in self.results.items() if name in peers}
+        return tuple(name for name, accuracy in judged.items() if accuracy and accuracy.in_band)
+
 
 def now(device: str) -> float:
     """The time at which all queued work, on all ranks, is finished."""
@@ -39,6 +46,15 @@ def now(device: str) -> float:
     if dist.is_initialized():
         dist.barrier()
     return time.perf_counter()
+
+
+def run_seconds(call: Callable[[], object], device: str) -> float:
+    start, count, seconds = now(device), 0, 0.0
+    # Ranks could disagree on the time, so they make one call.
+    while count == 0 or (seconds < LEAST_RUN_SECONDS and not dist.is_initialized()):
+        call()
+        count, seconds = count + 1, now(device) - start
+    return seconds / count
 
 
 def race(
@@ -55,9 +71,7 @@ def race(
             # Ranks could disagree on this, so they take every turn.
             if turn >= 2 and sum(runs[name]) > ENOUGH_SECONDS and not dist.is_initialized():
                 continue
-            start = now(device)
-            calls[name]()
-            runs[name].append(now(device) - start)
+            runs[name].append(run_seconds(calls[name], device))
     medians = {name: statistics.median(times) for name, times in runs.items()}
     return {
         name: Result(medians[name], (max(times) - min(times)) / medians[name], accuracies.get(name))

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 ROOT = Path(__file__).resolve().parents[3]
-INPUTS = ("gaussian", "real")
+INPUTS = ("gaussian", "real", "rank-20")
 
 # arXiv 2505.16932, with a safety factor of 1.05.
 POLAR_EXPRESS = [
@@ -26,6 +26,41 @@ POLAR_EXPRESS = [
 
 
 @dataclass(frozen=True)
+class Schedule:
+    """Newton-Schulz steps, and the options with which muonshard stands in for them."""
+
+    name: str
+    segments: tuple  # of (a, b, c); Gram Newton-Schulz restarts between segments
+    floor: float = 1e-3  # of the singular values that the error counts
+    tolerance: float | None = None
+
+    @property
+    def steps(self) -> list[tuple[float, float, float]]:
+        return [step for segment in self.segments for step in segment]
+
+    @property
+    def options(self) -> dict[str, float]:
+        return {"floor": self.floor, "tolerance": self.tolerance} if self.tolerance else {}
+
+
+# Polar Express again, with a safety factor of 1.01.
+EIGHT_STEPS = [
+    (8.2051, -22.9019, 16.4607),
+    (4.0664, -2.8612, 0.5184),
+    (3.9096, -2.8234, 0.5250),
+    (3.2856, -2.4153, 0.4853),
+    (2.2779, -1.6198, 0.3985),
+    (1.8726, -1.2307, 0.3585),
+    (1.8564, -1.2132, 0.3568),
+    (1.8750, -1.2500, 0.3750),
+]
+JORDAN, FINISH = (3.4445, -4.7750, 2.0315), (2.0, -1.5, 0.5)
+FIVE = Schedule("five steps", (POLAR_EXPRESS[:2], POLAR_EXPRESS[2:]))
+EIGHT = Schedule("eight steps", (EIGHT_STEPS[:2], EIGHT_STEPS[2:4], EIGHT_STEPS[4:]), 3.3e-4, 0.01)
+TEN = Schedule("ten steps", ([JORDAN] * 3, [JORDAN] * 3, [JORDAN] * 2 + [FINISH] * 2), 2.3e-5, 0.01)
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     count: int
@@ -37,24 +72,38 @@ class Case:
         return f"{self.name} {self.count}x{self.rows}x{self.cols}"
 
 
-# The counts keep the slowest optimizer's step near a second on two cores. That leaves out
+# Sizes and counts keep the whole benchmark near two minutes on two cores. That leaves out
 # Mixtral's 4096x14336 experts and the attention matrices of the largest models.
 CPU_CASES = [
-    Case("Qwen3-30B up", 4, 768, 2048, quick=True),
-    Case("Qwen3-30B down", 4, 2048, 768),
-    Case("Qwen3-Next up", 8, 512, 2048),
+    Case("Qwen3-30B up", 2, 768, 2048, quick=True),
+    Case("Qwen3-30B down", 2, 2048, 768),
+    Case("Qwen3-Next up", 4, 512, 2048),
     Case("OLMoE down", 2, 2048, 1024),
-    Case("Moonlight up", 2, 1408, 2048, quick=True),
-    Case("GLM-4.6 down", 1, 5120, 1536),
+    Case("Moonlight up", 2, 1408, 2048),
     Case("Kimi-K2 up", 1, 2048, 7168),
-    Case("gpt-oss down", 1, 2880, 2880),
-    Case("Qwen3-30B q_proj", 1, 4096, 2048),
     Case("OLMoE o_proj", 1, 2048, 2048),
-    Case("gpt-oss k_proj", 4, 512, 2880),
+    Case("gpt-oss k_proj", 2, 512, 2880),
     Case("Kimi-K2 kv_a_proj", 2, 576, 7168),
+    Case("Qwen3-30B q heads", 32, 128, 2048, quick=True),
+    Case("small experts", 32, 192, 512),
+    Case("small experts", 64, 384, 96),
+    Case("small attention", 16, 256, 256, quick=True),
     Case("odd", 8, 333, 1001),
     Case("odd", 4, 1237, 509, quick=True),
-    Case("small", 2000, 64, 192, quick=True),
+]
+SMALL_CASES = [
+    Case("tiny", 1000, 16, 32, quick=True),
+    Case("tiny", 500, 48, 24),
+    Case("small", 200, 40, 40),
+    Case("small", 200, 64, 192, quick=True),
+    Case("small", 64, 320, 80),
+    Case("LoRA A", 32, 8, 2048),
+    Case("LoRA B", 32, 4096, 32, quick=True),
+    Case("gpt-oss k heads", 8, 64, 2880),
+    Case("single", 1, 64, 64),
+    Case("single", 1, 96, 96, quick=True),
+    Case("single", 1, 128, 512),
+    Case("single", 1, 256, 256),
 ]
 CUDA_CASES = [
     Case("Qwen3-30B up", 128, 768, 2048, quick=True),
@@ -90,11 +139,17 @@ def stretched(spectrum: np.ndarray, size: int) -> Tensor:
 
 
 def make_input(case: Case, kind: str, device: str, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A stack of Gaussian matrices, or of the real momenta's spectra between random bases."""
+    """A stack of Gaussian matrices, of the gradients of 20 Gaussian tokens, or of the real
+    momenta's spectra between random bases."""
     torch.manual_seed(case.rows * case.cols)
     stack = torch.empty(case.count, case.rows, case.cols, device=device, dtype=dtype)
     if kind == "gaussian":
         return stack.normal_()
+    if kind == "rank-20":
+        for matrix in stack:
+            errors, inputs = (torch.randn(20, side, device=device) for side in matrix.shape)
+            matrix.copy_(errors.T @ inputs)
+        return stack
     n = min(case.rows, case.cols)
     left, right = (torch.linalg.qr(torch.randn(s, n, device=device)).Q for s in stack.shape[1:])
     spectra = [stretched(spectrum, n).to(device) for spectrum in real_spectra()]
@@ -106,7 +161,7 @@ def make_input(case: Case, kind: str, device: str, dtype: torch.dtype = torch.fl
 
 @dataclass(frozen=True)
 class Accuracy:
-    error: float  # RMS distance from the polar factor, over directions with sigma >= 1e-3 |X|
+    error: float  # RMS distance from the polar factor, over directions with sigma >= floor |X|
     norm: float  # spectral
     in_band: bool
 
@@ -121,16 +176,16 @@ def wide(matrix: Tensor) -> Tensor:
 class Judge:
     """Compares updates with the polar factors of a stack's first matrices, from float64."""
 
-    def __init__(self, stack: Tensor) -> None:
+    def __init__(self, stack: Tensor, floor: float = FIVE.floor) -> None:
         n = min(stack.shape[1:])
-        samples = len(real_momenta()) if n <= 1024 else 2
-        self.references = [self.reference(wide(matrix).double()) for matrix in stack[:samples]]
+        samples = len(real_momenta()) if n <= 512 else 2
+        self.references = [self.reference(wide(m).double(), floor) for m in stack[:samples]]
 
     @staticmethod
-    def reference(x: Tensor) -> tuple[Tensor, Tensor, float]:
+    def reference(x: Tensor, floor: float) -> tuple[Tensor, Tensor, float]:
         x = x / x.norm()
         squares, left = torch.linalg.eigh(x @ x.T)
-        kept = squares >= 1e-6
+        kept = squares >= floor**2
         sigma, left = squares[kept].sqrt(), left[:, kept].T
         right = left @ x / sigma[:, None]
         for a, b, c in POLAR_EXPRESS:
@@ -156,10 +211,10 @@ class Judge:
 
 
 def spectral_norm(x: Tensor) -> float:
-    """By 150 steps of subspace iteration: under the true norm by a few parts in a thousand."""
-    block = torch.randn(len(x), min(8, len(x)), device=x.device)
+    """By 60 steps of subspace iteration: under the true norm by a few parts in a thousand."""
+    block = torch.randn(len(x), min(16, len(x)), device=x.device)
     gram = x @ x.T
-    for _ in range(30):
+    for _ in range(12):
         for _ in range(5):
             block = gram @ block
             block /= block.norm().clamp(min=1e-30)
