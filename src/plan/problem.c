@@ -4,6 +4,7 @@
 
 #include "plan/schema.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,6 +26,29 @@ typedef struct sharding_key {
   replica replicas[];
 } sharding_key;
 
+/* Speeds further apart than this are no noise of measuring: some rank needs relief. */
+#define LIKE_SPEEDS 1.25
+
+/* A service on the trainers' own hosts works during their pass, when the network is theirs. The
+ * cost model cannot price that, so such a service keeps to its node even if loads stay uneven. */
+static muon_status find_node_local(muon_problem *problem) {
+  const muon_member *members = problem->args.members;
+  const int32_t ranks = problem->args.member_count;
+  int32_t *roles; /* of each node: a bit for trainers, and one for service ranks */
+  MUON_NEW(roles, ranks);
+  double slowest = INFINITY, fastest = 0;
+  for (const muon_member *member = members; member < members + ranks; member++) {
+    roles[member->node] |= 1 << member->service;
+    if (member->service) slowest = fmin(slowest, member->speed);
+    if (member->service) fastest = fmax(fastest, member->speed);
+  }
+  problem->node_local = problem->device == MUON_DEVICE_CPU && fastest <= LIKE_SPEEDS * slowest;
+  for (int32_t rank = 0; rank < ranks; rank++)
+    problem->node_local &= roles[members[rank].node] == 3;
+  free(roles);
+  return MUON_OK;
+}
+
 muon_status muon_problem_create(const muon_assign_args *args, muon_problem *problem) {
   const muon_layout *layout = args->layout;
   *problem = (muon_problem){.args = *args, .device = (muon_device_kind)args->profile->device};
@@ -35,6 +59,7 @@ muon_status muon_problem_create(const muon_assign_args *args, muon_problem *prob
   if (args->members[args->member_count - 1].service) {
     while (!args->members[problem->first_owner].service) problem->first_owner++;
   }
+  if (problem->first_owner > 0) MUON_TRY(find_node_local(problem));
   for (int32_t rank = problem->first_owner; rank < args->member_count; rank++)
     MUON_TRY(muon_bytes_append(&problem->candidates, &rank, sizeof rank));
   MUON_TRY(muon_bytes_resize(&problem->overlaps, 0));
@@ -89,6 +114,15 @@ static muon_status add_overlaps(muon_problem *problem, replica *replicas, int64_
   return MUON_OK;
 }
 
+static muon_status list_services_beside(muon_problem *problem, const muon_sharding *sharding) {
+  problem->candidates.size = 0;
+  for (int32_t rank = problem->first_owner; rank < problem->args.member_count; rank++) {
+    if (muon_sharding_on_rank(problem, sharding, rank).node_copies > 0)
+      MUON_TRY(muon_bytes_append(&problem->candidates, &rank, sizeof rank));
+  }
+  return MUON_OK;
+}
+
 static muon_status add_sharding(muon_problem *problem, sharding_key *found, int64_t count) {
   replica *replicas = found->replicas;
   const int64_t known = problem->overlaps.size / (int64_t)sizeof(muon_rank_overlap);
@@ -109,7 +143,9 @@ static muon_status add_sharding(muon_problem *problem, sharding_key *found, int6
   }
   sharding.on_trainer =
       problem->first_owner > 0 && problem->args.mixed && sharding.overlap_count == 1;
-  if (sharding.on_trainer || (problem->first_owner == 0 && count > 0))
+  if (problem->node_local && !sharding.on_trainer)
+    MUON_TRY(list_services_beside(problem, &sharding));
+  if (count > 0 && (sharding.on_trainer || problem->node_local || problem->first_owner == 0))
     MUON_TRY(muon_intern_add(&problem->rank_sets, problem->candidates.data,
                              problem->candidates.size, &sharding.candidates));
   return muon_bytes_append(&problem->shardings, &sharding, sizeof sharding);

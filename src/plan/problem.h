@@ -53,6 +53,7 @@ typedef struct muon_problem {
   muon_assign_args args;       /* `policy` is unused */
   muon_device_kind device;     /* of the owners */
   int32_t first_owner;         /* ranks from here on may own any matrix */
+  bool node_local;             /* a matrix goes to a service rank on a node that holds some of it */
   muon_fixed_work *fixed_work; /* of each rank */
 
   int32_t *matrix_classes;                 /* of each matrix */
@@ -101,7 +102,8 @@ static inline int64_t muon_lower_bound(const void *array, int64_t count, size_t 
   return low;
 }
 
-/* The ranks to try first: the holders if they may own the class, or else all that may. */
+/* The ranks to try first: the holders if they may own the class, the service ranks on their nodes
+ * if the problem is `node_local`, or else all that may. */
 const int32_t *muon_class_candidates(const muon_problem *problem, int32_t class_id, int32_t *count);
 /* The service ranks if there are any, or else all ranks. */
 const int32_t *muon_problem_owners(const muon_problem *problem, int32_t *count);

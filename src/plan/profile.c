@@ -15,7 +15,7 @@
     .full_flops_per_second = (half_flops) / 3, .memory_bytes_per_second = (memory_bytes),          \
     .node_bytes_per_second = (node_bytes), .network_bytes_per_second = (network_bytes),            \
     .hashes_per_second = 1e12, .overlap = 0.9, .latency_seconds = 30e-6, .batch_seconds = 50e-6,   \
-    .cholesky_seconds_per_row = 0.42e-6                                                            \
+    .cholesky_seconds_per_row = 0.22e-6                                                            \
   }
 
 static const struct {

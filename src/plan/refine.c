@@ -65,6 +65,8 @@ static bool holds_whole(const muon_problem *problem, int32_t class_id, int32_t r
 
 static bool may_move(const search *s, int32_t class_id, int32_t from, int32_t to) {
   const muon_problem *problem = s->model->problem;
+  if (problem->node_local)
+    return muon_sharding_on_rank(problem, muon_class_sharding(problem, class_id), to).node_copies;
   return s->move_whole || !holds_whole(problem, class_id, from) ||
          holds_whole(problem, class_id, to);
 }

@@ -141,6 +141,36 @@ Test(balance, in_mixed_mode_the_service_takes_what_a_trainers_cap_leaves_over) {
   cr_expect(c.costs[0].matrices == 3 && c.costs[1].matrices == 8 && c.costs[2].matrices == 5);
 }
 
+/* Two nodes, each with two trainers and a service rank. The first has three times the experts. */
+static void start_hosts(void) {
+  cluster_start(&c, 4, 2, 2);
+  c.profile = muon_profile_default(MUON_DEVICE_CPU);
+  c.profile.network_bytes_per_second = 1e12;
+  c.members[4].node = 0;
+  c.members[5].node = 1;
+  cluster_add(&c, 24, EXPERT, 0, 2, 0, 2);
+  cluster_add(&c, 8, EXPERT, 1, 2, 2, 2);
+}
+
+Test(balance, a_service_on_the_trainers_hosts_owns_what_its_node_holds) {
+  start_hosts();
+  cluster_add(&c, 4, EXPERT, 1, 4, 0, 4); /* on both nodes, so it goes to the idler one */
+  balance();
+  for (int32_t m = 0; m < 36; m++) cr_expect_eq(c.owners[m], m < 24 ? 4 : 5, "matrix %d", m);
+}
+
+Test(balance, matrices_leave_their_node_for_a_cap_or_a_slow_service_rank) {
+  start_hosts();
+  c.members[4].state_cap_bytes = 20 * EXPERT_STATE;
+  balance();
+  cr_expect_eq(c.costs[4].matrices, 20);
+  cluster_destroy(&c);
+  start_hosts();
+  c.members[4].speed = 0.5;
+  balance();
+  cr_expect_leq(c.costs[4].matrices, 11);
+}
+
 Test(balance, a_gpu_gathers_half_the_bytes_from_holders_of_the_momentum) {
   for (muon_device_kind device = MUON_DEVICE_CPU; device <= MUON_DEVICE_CUDA; device++) {
     cluster_destroy(&c);
