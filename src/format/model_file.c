@@ -2,9 +2,11 @@
 #include "format/user_file.h"
 
 #include <ctype.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #define MAX_MODEL_ELEMENTS (1LL << 44) /* keeps the sum of short^2 x long inside 63 bits */
 #define MAX_LINE_BYTES 200             /* without its comment */
@@ -124,6 +126,12 @@ muon_status muon_model_parse(const char *text, int64_t size, int64_t layers, muo
 muon_status muon_model_read(const char *path, int64_t layers, muon_model *model) {
   muon_bytes text = {0};
   *model = (muon_model){0};
+  char inside[PATH_MAX + sizeof "/config.json"];
+  struct stat kind;
+  if (stat(path, &kind) == 0 && S_ISDIR(kind.st_mode)) {
+    snprintf(inside, sizeof inside, "%s/config.json", path);
+    path = inside;
+  }
   muon_status status = muon_user_file_read(path, &text);
   if (status == MUON_OK)
     status = parse(text.data, text.size, layers, getenv("MUONSHARD_PYTHON"), model);

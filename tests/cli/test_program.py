@@ -19,6 +19,13 @@ def test_kimi_k2_is_balanced_and_every_matrix_is_owned_once(shell):
     assert "traffic is left out" in shell.output(f"muonshard plan {KIMI} --ranks 8")
 
 
+def test_a_folder_stands_for_its_config(shell):
+    Path("saved").mkdir()
+    assert "saved/config.json: No such file" in shell.error("muonshard plan saved --ranks 8")
+    Path("saved/config.json").write_text(Path(KIMI).read_text())
+    assert shell.json("muonshard plan saved/ --ranks 8 --json")["matrices"] == 69608
+
+
 def test_service_ranks_pay_only_when_they_can(shell):
     plan = "muonshard plan --shape 64x2048x7168 --ranks 8 --service-ranks 1 --json"
     assert not shell.json(f"{plan} --ep 8 --ranks-per-node 1")["service"]["pays"]
