@@ -29,7 +29,9 @@ typedef struct muon_job {
   const int32_t *moving;
   int64_t momentum_row_stride; /* both 0: dense */
   int64_t momentum_col_stride;
-  float *momentum;  /* dense rows x cols; NULL: x = g */
+  void *momentum;           /* rows x cols; NULL: x = g */
+  muon_dtype momentum_type; /* fp32, or bf16 as muon_momentum_in_bf16() rounds it with this key */
+  uint64_t momentum_key;
   float *state;     /* muon_recipe_state_floats() of them; NULL: start afresh and keep nothing */
   muon_view update; /* output; the optimizer passes dense fp16 */
   /* Where muon_recipe_can_apply() allows, either all jobs of a batch have a weight or none has. The
@@ -42,7 +44,8 @@ typedef struct muon_job {
 
 MUON_INLINE muon_view muon_job_momentum(const muon_job *job, int64_t cols) {
   const bool dense = job->momentum_row_stride == 0 && job->momentum_col_stride == 0;
-  const muon_view view = {job->momentum, MUON_F32, dense ? cols : job->momentum_row_stride,
+  const muon_view view = {job->momentum, job->momentum_type,
+                          dense ? cols : job->momentum_row_stride,
                           dense ? 1 : job->momentum_col_stride};
   return view;
 }

@@ -20,6 +20,7 @@ typedef struct muon_device muon_device;
 typedef struct muon_event muon_event;
 typedef struct muon_algebra muon_algebra;
 typedef struct muon_momentum_region muon_momentum_region;
+typedef struct muon_normalization muon_normalization;
 
 typedef enum muon_space {
   MUON_SPACE_DEVICE, /* from the caller's allocator, if there is one */
@@ -38,7 +39,7 @@ typedef struct muon_region {
   int64_t rows;
   int64_t cols;
   muon_view from; /* NULL data reads as zeros */
-  muon_view to;
+  muon_view to;   /* measure: NULL data, or a second operand, which is only read */
   float from_scale;
   float to_scale; /* 0: `to` is not read */
   /* Element (r, c) has index + r index_row_stride + c index_col_stride in its whole parameter. */
@@ -48,6 +49,7 @@ typedef struct muon_region {
   /* blend: round a 16-bit `to` stochastically, by key and index; otherwise to nearest even.
    * measure: compute the checksum too, and the projections if `key` is not 0. */
   bool keyed;
+  bool cautious; /* blend: `to_scale` counts as 1 where `from` and `to` have opposite signs */
   uint64_t key;
   int64_t tally; /* measure: the entry that the region adds to */
 } muon_region;
@@ -59,6 +61,9 @@ typedef struct muon_tally {
   uint64_t checksum; /* a wrapping sum of a hash of each element's value and index */
   double projections[MUON_PROJECTIONS]; /* on random vectors that depend on key and index */
 } muon_tally;
+
+/* A region with a second operand has these in place of projections: from . to, and to . to. */
+enum { MUON_PAIR_PRODUCT, MUON_PAIR_SQUARES };
 
 MUON_INLINE void muon_tally_add(muon_tally *total, const muon_tally *part) {
   total->squares += part->squares;
@@ -96,6 +101,8 @@ typedef struct muon_device_table {
                          muon_tally *tallies);
   /* See momentum.h. No region is empty. */
   muon_status (*momentum)(muon_device *device, const muon_momentum_region *regions, int64_t count);
+  /* See normalize.h. */
+  muon_status (*normalize)(muon_device *device, const muon_normalization *matrices, int64_t count);
 
   const muon_algebra *algebra;
 } muon_device_table;

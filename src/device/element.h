@@ -34,6 +34,11 @@ MUON_INLINE float muon_blend(float a, float x, float b, float y) {
 #endif
 }
 
+/* What muon_region.cautious makes of `to_scale`. */
+MUON_INLINE float muon_cautious_scale(float to_scale, float to, float from) {
+  return to * from >= 0 ? to_scale : 1.0F;
+}
+
 /* ---- Conversions ---- */
 
 MUON_INLINE float muon_from_bf16(uint16_t half) { return muon_from_bits((uint32_t)half << 16); }
@@ -156,6 +161,12 @@ MUON_INLINE float muon_sign(int64_t row, int64_t col) {
 /* `g` is the gradient times its scale. */
 MUON_INLINE float muon_momentum(float momentum, float g, float beta, float one_minus_beta) {
   return muon_blend(beta, momentum, one_minus_beta, g);
+}
+
+/* A new momentum as bf16 keeps it. Rounding to nearest would lose any gradient below 2^-9 of it,
+ * and never let it decay with a beta above 0.998. `index` is the element's in its dense matrix. */
+MUON_INLINE float muon_momentum_in_bf16(float momentum, uint64_t key, int64_t index) {
+  return muon_from_bf16(muon_to_bf16_stochastic(momentum, muon_random(key, index)));
 }
 
 /* The x of muon_job, from the updated momentum. */

@@ -33,6 +33,8 @@ typedef struct muon_momentum_rates {
   float beta;
   float one_minus_beta;
   bool nesterov;
+  bool in_bf16; /* the momentum is, and this is its key */
+  uint64_t key;
 } muon_momentum_rates;
 
 struct muon_momentum_region {
@@ -40,12 +42,20 @@ struct muon_momentum_region {
   muon_momentum_rates rates;
   int64_t rows;
   int64_t cols;
-  muon_view gradient;    /* NULL data reads as zeros */
-  muon_view momentum;    /* fp32 */
+  muon_view gradient; /* NULL data reads as zeros */
+  muon_view momentum;
   muon_view x;           /* fp32, fp16, or NULL data */
   muon_input_note *note; /* of an x that travels; otherwise NULL */
   int32_t *moving;       /* NULL, or a flag to set if some gradient is not zero */
+  /* With `in_bf16`, as in muon_region, but within the dense matrix. */
+  int64_t index;
+  int64_t index_row_stride;
+  int64_t index_col_stride;
 };
+
+MUON_INLINE int64_t muon_momentum_index(const muon_momentum_region *r, int64_t row, int64_t col) {
+  return r->index + row * r->index_row_stride + col * r->index_col_stride;
+}
 
 /* The sample is this many runs of up to eight neighbours in a row. */
 #define MUON_MOMENTUM_SAMPLES 256
@@ -80,9 +90,10 @@ MUON_INLINE float muon_input_scale(const muon_momentum_region *r) {
 }
 
 /* Returns an element of x. `*momentum` has been advanced already in MUON_MOMENTUM_RESCALE. */
-MUON_INLINE float muon_input_element(muon_momentum_rates k, bool advance, float g,
+MUON_INLINE float muon_input_element(muon_momentum_rates k, bool advance, float g, int64_t index,
                                      float *momentum) {
   if (advance) *momentum = muon_momentum(*momentum, g, k.beta, k.one_minus_beta);
+  if (advance && k.in_bf16) *momentum = muon_momentum_in_bf16(*momentum, k.key, index);
   return muon_nesterov(*momentum, g, k.beta, k.one_minus_beta, k.nesterov);
 }
 

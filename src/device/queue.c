@@ -13,7 +13,7 @@ static void run(muon_queue *queue) {
   muon_device *device = queue->device;
   if (queue->status == MUON_OK && queue->count > 0) {
     queue->status = queue->measures ? device->table->measure(device, queue->regions, queue->count,
-                                                             queue->tallies)
+                                                             queue->measures)
                                     : device->table->blend(device, queue->regions, queue->count);
   }
   if (queue->status == MUON_OK && queue->momentum_count > 0)
@@ -25,7 +25,7 @@ muon_status muon_queue_flush(muon_queue *queue) {
   run(queue);
   const muon_status status = queue->status;
   queue->status = MUON_OK;
-  queue->measures = false;
+  queue->measures = NULL;
   return status;
 }
 
@@ -79,6 +79,9 @@ static void emit(muon_queue *queue, const muon_move *move, const dimension *dims
     region->gradient = view_at(&move->from, offsets[FROM], dims, FROM);
     region->momentum = view_at(&move->momentum, offsets[MOMENTUM], dims, MOMENTUM);
     region->x = view_at(&move->to, offsets[TO], dims, TO);
+    region->index = offsets[INDEX];
+    region->index_row_stride = dims[1].strides[INDEX];
+    region->index_col_stride = dims[0].strides[INDEX];
     return;
   }
   if (count == 2) {
@@ -94,6 +97,7 @@ static void emit(muon_queue *queue, const muon_move *move, const dimension *dims
                       .index_row_stride = dims[1].strides[INDEX],
                       .index_col_stride = dims[0].strides[INDEX],
                       .keyed = move->keyed_shape != NULL,
+                      .cautious = move->cautious,
                       .key = move->key,
                       .tally = move->tally};
     return;
@@ -133,6 +137,7 @@ int64_t muon_queue_add(muon_queue *queue, const muon_area *area, const muon_box 
       const muon_box whole = muon_box_whole(area->dims, move->keyed_shape);
       walks[INDEX] = muon_patch_in_box(patch, &whole, NULL);
     }
+    if (move->stage && move->stage->rates.in_bf16) walks[INDEX] = muon_patch_in_area(patch, area);
     dimension dims[MUON_PATCH_DIMS];
     const int dim_count = simplify(patch, walks,
                                    move->momentum.data ? MOMENTUM

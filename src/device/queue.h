@@ -15,7 +15,7 @@ typedef struct muon_queue {
   int64_t timeout_ms;
   muon_tally *tallies;      /* on the device; the one past those that were asked for stays 0 */
   muon_tally *host_tallies; /* pinned */
-  bool measures;            /* into `tallies` until the next flush, instead of blending */
+  muon_tally *measures;     /* until the next flush, moves are measured into these, not blended */
   muon_status status;       /* the first error since the last flush */
   int32_t count;
   muon_region regions[MUON_QUEUE_REGIONS];
@@ -41,8 +41,10 @@ typedef struct muon_move {
   float to_scale;
   const int64_t *keyed_shape; /* the whole parameter's, if the regions are keyed */
   uint64_t key;
+  bool cautious;
   int64_t tally;
-  /* If set, the move is this momentum stage instead, with `from` the gradient and `to` its x. */
+  /* If set, the move is this momentum stage instead, with `from` the gradient, `to` its x and the
+   * area its matrix. */
   const muon_momentum_region *stage;
   muon_storage momentum;
 } muon_move;

@@ -2,6 +2,7 @@
  * The table is at the end. The Householder QR is not in it, because it would load cuSOLVER, which
  * most processes never need. */
 #include "device/momentum.h"
+#include "device/normalize.h"
 #include "device/startup_trial.h"
 
 #include <math.h>
@@ -30,7 +31,8 @@ static muon_stack expected(muon_trial *t, muon_stack stack, float tolerance) {
 
 /* ---- device.h: these must give the CPU's bits ---- */
 
-/* The second region is transposed, starts between two vectors, and is rounded stochastically. */
+/* The second region is transposed, starts between two vectors, is cautious and is rounded
+ * stochastically. */
 static muon_status blend(muon_trial *t, const muon_case *c) {
   const muon_stack from = matrices(t, c, c->from, (muon_sample){0});
   const muon_stack turned = matrices(t, c, c->from, (muon_sample){.transposed = true});
@@ -49,7 +51,7 @@ static muon_status blend(muon_trial *t, const muon_case *c) {
   regions[1].to = view_of(&to, 1);
   regions[1].to.data = (char *)regions[1].to.data + muon_dtype_bytes(c->to);
   regions[1].cols--;
-  regions[1].keyed = true;
+  regions[1].keyed = regions[1].cautious = true;
   MUON_TRY(muon_trial_start(t));
   return t->work.device->table->blend(t->work.device, regions, 2);
 }
@@ -87,9 +89,35 @@ static muon_status momentum(muon_trial *t, const muon_case *c) {
   return MUON_OK;
 }
 
+/* By rows into the update, and by columns into a weight. */
+static muon_status normalize(muon_trial *t, const muon_case *c) {
+  muon_normalization both[2];
+  const muon_stack weight = expected(t, matrices(t, c, MUON_F32, (muon_sample){0}), 0x1p-10F);
+  for (int i = 0; i < 2; i++) {
+    const muon_stack update = muon_trial_stack(t, (muon_sample){MUON_F16, 1, c->rows * c->cols});
+    const muon_stack moments =
+        muon_trial_stack(t, (muon_sample){MUON_F32, 1, i ? c->cols : c->rows});
+    expected(t, update, i ? INFINITY : TOLERANCE);
+    both[i] = (muon_normalization){c->rows,
+                                   c->cols,
+                                   {update.data, MUON_F16, c->cols, 1},
+                                   i,
+                                   0.75F,
+                                   0.25F,
+                                   expected(t, moments, TOLERANCE).data,
+                                   i ? view_of(&weight, 0) : (muon_view){0},
+                                   0.9F,
+                                   -0.3F};
+  }
+  MUON_TRY(muon_trial_start(t));
+  return t->work.device->table->normalize(t->work.device, both, 2);
+}
+
+/* The first region has a second operand. */
 static muon_status measure(muon_trial *t, const muon_case *c) {
   muon_device *device = t->work.device;
-  const muon_stack room = muon_trial_stack(t, (muon_sample){MUON_F32, 1, 8, .blank = true});
+  const muon_stack room = muon_trial_stack(
+      t, (muon_sample){MUON_F32, 1, 2 * sizeof(muon_tally) / sizeof(float), .blank = true});
   muon_region regions[2];
   for (int64_t i = 0; i < 2; i++) {
     const muon_stack from = matrices(t, c, c->from, (muon_sample){.transposed = i, .coarse = true});
@@ -101,6 +129,8 @@ static muon_status measure(muon_trial *t, const muon_case *c) {
                                .keyed = true,
                                .tally = i};
   }
+  const muon_stack second = matrices(t, c, MUON_F32, (muon_sample){.coarse = true});
+  regions[0].to = view_of(&second, 0);
   MUON_TRY(muon_trial_start(t));
   MUON_TRY(device->table->zero(device, room.data, 2 * sizeof(muon_tally)));
   return device->table->measure(device, regions, 2, room.data);
@@ -108,10 +138,12 @@ static muon_status measure(muon_trial *t, const muon_case *c) {
 
 /* ---- algebra.h ---- */
 
-/* The second matrix has no momentum and a gradient of zeros, which must be flagged. */
+/* The second matrix has no momentum and a gradient of zeros, which must be flagged. A bf16 gradient
+ * comes with a bf16 momentum. */
 static muon_status prepare(muon_trial *t, const muon_case *c) {
+  const muon_dtype kept = c->from == MUON_BF16 ? MUON_BF16 : MUON_F32;
   const muon_stack gradient = matrices(t, c, c->from, (muon_sample){0});
-  const muon_stack momentum = muon_trial_stack(t, (muon_sample){MUON_F32, 1, c->rows * c->cols});
+  const muon_stack momentum = muon_trial_stack(t, (muon_sample){kept, 1, c->rows * c->cols});
   const muon_stack x = matrices(t, c, c->to, (muon_sample){.blank = true});
   muon_trial_expect(t, (muon_output){.stack = momentum});
   muon_trial_expect(t, (muon_output){.stack = x, .tolerance = TOLERANCE, .owes = c->owed});
@@ -122,7 +154,9 @@ static muon_status prepare(muon_trial *t, const muon_case *c) {
                             .one_minus_beta = 0.25F,
                             .eps = 1e-7F,
                             .nesterov = true,
-                            .momentum = i == 1 ? NULL : view_of(&momentum, i).data};
+                            .momentum = i == 1 ? NULL : view_of(&momentum, i).data,
+                            .momentum_type = kept,
+                            .momentum_key = 1};
   MUON_TRY(muon_trial_start(t));
   return t->algebra->prepare(&t->work, &x, 64, true);
 }
@@ -350,6 +384,7 @@ const muon_case muon_startup_cases[] = {
   {"blend to fp16", blend, 133, 261, 0, SINGLE, HALF},
   {"blend to fp32", blend, 133, 261, 0, MUON_BF16, SINGLE},
   {"momentum of a holder", momentum, 133, 261, 0, SINGLE, HALF},
+  {"normalization of lines", normalize, 133, 261},
   {"measure of fp32", measure, 133, 261, 0, SINGLE},
   {"measure of bf16", measure, 133, 261, 0, MUON_BF16},
   {"prepare in one pass", prepare, 133, 261, 0, SINGLE, HALF, .owed = true},

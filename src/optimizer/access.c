@@ -51,7 +51,7 @@ static muon_status check_values(muon_queue *queue, const char *name, const muon_
                                 int32_t dims) {
   const muon_area area = muon_area_of_box(dims, &r->box);
   MUON_TRY(muon_queue_clear(queue, queue->tallies, sizeof(muon_tally)));
-  queue->measures = true;
+  queue->measures = queue->tallies;
   muon_queue_add(queue, &area, &r->box,
                  &(muon_move){.from = {r->tensor.data, r->type, &r->box, r->tensor.strides}});
   MUON_TRY(muon_queue_flush(queue));

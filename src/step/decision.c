@@ -127,7 +127,7 @@ muon_status muon_gradients_measure(const muon_decision *d, bool project) {
   muon_phase_enter(d->timeline, MUON_PHASE_MEASURE);
   MUON_TRY(
       muon_queue_clear(queue, queue->tallies, plan->piece_count * (int64_t)sizeof(muon_tally)));
-  queue->measures = true;
+  queue->measures = queue->tallies;
   for (int64_t i = 0; i < plan->piece_count; i++) {
     const muon_local_piece *piece = &plan->pieces[i];
     if (d->pieces[i].gradient.absent || (project && !d->parameters[piece->parameter].uneven))

@@ -54,7 +54,7 @@ static muon_status measure_sums(muon_stepper *s, const muon_exchange *exchange, 
   const muon_route *route = exchange->route;
   if (!muon_decision_pending(&s->decision)) return MUON_OK;
   muon_phase_enter(s->timeline, MUON_PHASE_MEASURE);
-  s->state->queue->measures = true;
+  s->state->queue->measures = s->state->queue->tallies;
   for (int64_t i = route->order_start[round]; i < route->order_start[round + 1]; i++) {
     const muon_unit *unit = &route->units[route->order[i]];
     if (!route->layout->entries[unit->parameter].averaged ||

@@ -161,13 +161,15 @@ static void placements_that_cannot_work_are_refused(const test_rig *rig) {
 
 #undef muon_optimizer_create
 static void pieces_of_the_first_version_are_shorter(const test_rig *rig) {
-  enum { FIRST_PIECE_BYTES = 288 };
+  enum { FIRST_PIECE_BYTES = 288, FIRST_PARAMETER_BYTES = 144 };
   model *m = model_create(rig), *reference = model_create(rig);
   _Alignas(muon_piece) char pieces[2][FIRST_PIECE_BYTES];
   for (int i = 0; i < 2; i++) {
     model_add_chunk(m, jordan_matrix(i ? "v" : "w", ROWS, COLS), 0);
     model_add_chunk(reference, m->pieces[i].parameter, 0);
-    memcpy(pieces[i], &m->pieces[i], FIRST_PIECE_BYTES);
+    memcpy(pieces[i], &m->pieces[i], FIRST_PARAMETER_BYTES);
+    memcpy(pieces[i] + FIRST_PARAMETER_BYTES, &m->pieces[i].whole,
+           FIRST_PIECE_BYTES - FIRST_PARAMETER_BYTES);
   }
   OK(muon_optimizer_create(m->world, &m->config, (muon_piece *)pieces, 2, &m->optimizer));
   OK(model_start(reference));

@@ -20,6 +20,17 @@
 /* Elementwise passes work on runs of a row that stay in the L1 cache. */
 #define MUON_RUN 512
 
+/* Runs `body` for i from 0 to `count`, with `known` for the rates and `advances` for `advance`.
+ * Each case of those gets a loop of its own, which compilers can vectorize. */
+#define MUON_FOR_MOMENTA(i, count, rates, advance, body)                                           \
+  _Pragma("GCC unroll 3") for (int variant = 0; variant < 3; variant++) {                          \
+    if (variant != (advance) * (1 + (rates).in_bf16)) continue;                                    \
+    muon_momentum_rates known = rates;                                                             \
+    known.in_bf16 = variant == 2;                                                                  \
+    const bool advances = variant > 0;                                                             \
+    for (int64_t i = 0; (i) < (count); (i)++) body;                                                \
+  }
+
 /* Products are cut into tiles of at most this side. */
 #define MUON_TILE INT64_C(384)
 
@@ -160,6 +171,8 @@ muon_status muon_checking_correct(const muon_work *work, const muon_correction *
 
 muon_status muon_cpu_momentum(muon_device *device, const muon_momentum_region *regions,
                               int64_t count);
+muon_status muon_cpu_normalize(muon_device *device, const muon_normalization *matrices,
+                               int64_t count);
 muon_status muon_cpu_blend(muon_device *device, const muon_region *regions, int64_t count);
 muon_status muon_cpu_measure(muon_device *device, const muon_region *regions, int64_t count,
                              muon_tally *tallies);

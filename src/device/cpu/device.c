@@ -136,7 +136,7 @@ static void close_device(muon_device *device) {
   .transfer = transfer, .zero = zero, .event_create = event_create,                                \
   .event_destroy = event_destroy, .event_record = event_record, .event_wait = event_wait,          \
   .mark = mark, .blend = muon_cpu_blend, .measure = muon_cpu_measure,                              \
-  .momentum = muon_cpu_momentum
+  .momentum = muon_cpu_momentum, .normalize = muon_cpu_normalize
 
 static const muon_algebra cpu_algebra = {SHARED_ALGEBRA, .fast_half = muon_cpu_fast_half,
                                          .spread = muon_cpu_spread};

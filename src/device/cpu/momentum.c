@@ -15,17 +15,19 @@ typedef struct findings {
   uint32_t moving;
 } findings;
 
-MUON_VECTORIZED static void form_run(muon_momentum_rates rates, bool advance, float scale,
+MUON_VECTORIZED static void form_run(const muon_momentum_region *r, int64_t index, float scale,
                                      const float *restrict gradient, float *restrict momentum,
                                      int64_t count, float *restrict x, findings *found) {
+  const muon_momentum_rates rates = r->rates;
+  const int64_t step = r->index_col_stride;
   uint32_t largest = found->largest, moving = found->moving;
-  for (int64_t i = 0; i < count; i++) {
+  MUON_FOR_MOMENTA(i, count, rates, r->stage != MUON_MOMENTUM_RESCALE, {
     const float g = rates.gradient_scale * gradient[i];
-    const float value = muon_input_element(rates, advance, g, &momentum[i]);
+    const float value = muon_input_element(known, advances, g, index + i * step, &momentum[i]);
     moving |= muon_magnitude_bits(g);
     largest = muon_magnitude_bits(value) > largest ? muon_magnitude_bits(value) : largest;
     x[i] = scale * value;
-  }
+  });
   *found = (findings){largest, moving};
 }
 
@@ -48,7 +50,7 @@ static void visit_run(const muon_momentum_region *r, float scale, int64_t row, i
   } else {
     float *momentum = (float *)muon_run_load(&r->momentum, row, col, count, buffers[2]);
     if (samples) momentum = memmove(buffers[2], momentum, (size_t)count * sizeof *momentum);
-    form_run(r->rates, r->stage != MUON_MOMENTUM_RESCALE, scale, g, momentum, count, x, found);
+    form_run(r, muon_momentum_index(r, row, col), scale, g, momentum, count, x, found);
     if (r->stage == MUON_MOMENTUM_ADVANCE) muon_run_store(&r->momentum, row, col, count, momentum);
   }
   if (stores) muon_run_store(&r->x, row, col, count, x);

@@ -2,6 +2,7 @@
  * the second stores it scaled. An fp32 x waits in its place between them; one in 16 bits is formed
  * again, mostly from cache. */
 #include "device/cpu/cpu.h"
+#include "device/momentum.h"
 
 #define MAX_BANDS 256
 #define BAND_ELEMENTS 32768
@@ -19,25 +20,22 @@ typedef struct pass {
   bool active[MAX_BANDS]; /* some g is not zero */
 } pass;
 
-/* Returns whether any g is not zero. */
+/* Returns whether any g is not zero. `index` is the first element's in the matrix. */
 MUON_VECTORIZED static bool form(const muon_job *job, const float *restrict gradient,
-                                 float *restrict momentum, bool advance, int64_t count,
-                                 float *restrict x) {
-  const float scale = job->gradient_scale;
-  const float beta = job->beta;
-  const float rest = job->one_minus_beta;
-  const bool nesterov = job->nesterov;
+                                 float *restrict momentum, bool advance, int64_t index,
+                                 int64_t count, float *restrict x) {
+  const muon_momentum_rates rates = {job->gradient_scale,
+                                     job->beta,
+                                     job->one_minus_beta,
+                                     job->nesterov,
+                                     job->momentum_type == MUON_BF16,
+                                     job->momentum_key};
   uint32_t any = 0;
-  for (int64_t i = 0; i < count; i++) {
-    const float g = scale * gradient[i];
+  MUON_FOR_MOMENTA(i, count, rates, advance, {
+    const float g = rates.gradient_scale * gradient[i];
     any |= muon_bits(g);
-    if (!momentum) {
-      x[i] = g;
-      continue;
-    }
-    if (advance) momentum[i] = muon_momentum(momentum[i], g, beta, rest);
-    x[i] = muon_nesterov(momentum[i], g, beta, rest, nesterov);
-  }
+    x[i] = momentum ? muon_input_element(known, advances, g, index + i, &momentum[i]) : g;
+  });
   return any << 1;
 }
 
@@ -66,7 +64,7 @@ static muon_status run_band(muon_cpu *worker, int64_t band, void *context) {
             job->gradient.data ? muon_run_load(&job->gradient, row, col, count, buffer) : zeros;
         float *momentum =
             kept.data ? (float *)muon_run_load(&kept, row, col, count, strided) : NULL;
-        active |= form(job, gradient, momentum, p->advance, count, out);
+        active |= form(job, gradient, momentum, p->advance, row * p->cols + col, count, out);
         if (momentum && p->advance) muon_run_store(&kept, row, col, count, momentum);
       }
       if (p->storing) {

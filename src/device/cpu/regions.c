@@ -19,9 +19,9 @@ typedef struct part {
   } while (0)
 
 /* The same elements, with rows as long and as dense as they can be. */
-static muon_region tidy(const muon_region *region, bool writes) {
+static muon_region tidy(const muon_region *region) {
   muon_region r = *region;
-  const muon_view *lead = writes ? &r.to : &r.from;
+  const muon_view *lead = r.to.data ? &r.to : &r.from;
   if (r.cols == 1 || (r.rows > 1 && lead->row_stride == 1 && lead->col_stride != 1)) {
     SWAP(r.rows, r.cols);
     SWAP(r.from.row_stride, r.from.col_stride);
@@ -29,7 +29,7 @@ static muon_region tidy(const muon_region *region, bool writes) {
     SWAP(r.index_row_stride, r.index_col_stride);
   }
   if ((!r.from.data || r.from.row_stride == r.cols * r.from.col_stride) &&
-      (!writes || r.to.row_stride == r.cols * r.to.col_stride) &&
+      (!r.to.data || r.to.row_stride == r.cols * r.to.col_stride) &&
       (!r.keyed || r.index_row_stride == r.cols * r.index_col_stride)) {
     r.cols *= r.rows;
     r.rows = 1;
@@ -43,8 +43,13 @@ static int64_t index_at(const muon_region *r, int64_t row, int64_t col) {
 
 /* `out` may be `to` or `from`. */
 MUON_VECTORIZED static void mix(float to_scale, const float *to, float from_scale,
-                                const float *from, int64_t count, float *out) {
-  if (to) {
+                                const float *from, bool cautious, int64_t count, float *out) {
+  if (cautious) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++)
+      out[i] =
+          muon_blend(muon_cautious_scale(to_scale, to[i], from[i]), to[i], from_scale, from[i]);
+  } else if (to) {
 #pragma omp simd
     for (int64_t i = 0; i < count; i++) out[i] = muon_blend(to_scale, to[i], from_scale, from[i]);
   } else {
@@ -80,9 +85,10 @@ static void blend_run(const muon_region *r, int64_t row, int64_t col, int64_t co
   _Alignas(64) float from_buffer[MUON_RUN];
   _Alignas(64) float to_buffer[MUON_RUN];
   const float *from = r->from.data ? muon_run_load(&r->from, row, col, count, from_buffer) : zeros;
-  const float *to = r->to_scale != 0 ? muon_run_load(&r->to, row, col, count, to_buffer) : NULL;
+  const float *to =
+      r->to_scale != 0 || r->cautious ? muon_run_load(&r->to, row, col, count, to_buffer) : NULL;
   float *out = muon_run_target(&r->to, row, col, to_buffer);
-  mix(r->to_scale, to, r->from_scale, from, count, out);
+  mix(r->to_scale, to, r->from_scale, from, r->cautious, count, out);
   if (r->keyed && r->to.type != MUON_F32) {
     store_keyed(r, row, col, count, out);
   } else {
@@ -93,7 +99,7 @@ static void blend_run(const muon_region *r, int64_t row, int64_t col, int64_t co
 static muon_status blend_part(muon_cpu *worker, int64_t index, void *context) {
   (void)worker;
   const part *p = (part *)context + index;
-  const muon_region r = tidy(p->region, true);
+  const muon_region r = tidy(p->region);
   const int64_t end = p->area.col + p->area.cols;
   for (int64_t row = p->area.row; row < p->area.row + p->area.rows; row++) {
     for (int64_t col = p->area.col; col < end; col += MUON_RUN) {
@@ -122,12 +128,26 @@ MUON_VECTORIZED static void project(const float *values, int64_t count, uint64_t
   }
 }
 
+MUON_VECTORIZED static void add_pairs(const float *restrict from, const float *restrict to,
+                                      int64_t count, double *sums) {
+  double product = 0;
+  double squares = 0;
+#pragma omp simd simdlen(16) reduction(+ : product, squares)
+  for (int64_t i = 0; i < count; i++) {
+    product += (double)from[i] * to[i];
+    squares += (double)to[i] * to[i];
+  }
+  sums[MUON_PAIR_PRODUCT] += product;
+  sums[MUON_PAIR_SQUARES] += squares;
+}
+
 static muon_status measure_part(muon_cpu *worker, int64_t index, void *context) {
   (void)worker;
   static const float zeros[MUON_RUN];
   _Alignas(64) float buffer[MUON_RUN];
+  _Alignas(64) float second[MUON_RUN];
   part *p = (part *)context + index;
-  const muon_region r = tidy(p->region, false);
+  const muon_region r = tidy(p->region);
   const int64_t end = p->area.col + p->area.cols;
   muon_squares squares = {0};
   muon_tally tally = {0};
@@ -136,6 +156,8 @@ static muon_status measure_part(muon_cpu *worker, int64_t index, void *context) 
       const int64_t count = muon_min(MUON_RUN, end - col);
       const float *values = r.from.data ? muon_run_load(&r.from, row, col, count, buffer) : zeros;
       muon_squares_add(&squares, values, count);
+      if (r.to.data)
+        add_pairs(values, muon_run_load(&r.to, row, col, count, second), count, tally.projections);
       if (!r.keyed) continue;
       const int64_t first = index_at(&r, row, col);
       tally.checksum += checksum(values, count, first, r.index_col_stride);
@@ -171,7 +193,7 @@ static muon_status run_wave(wave *w) {
 
 static muon_status add_region(wave *w, const muon_region *region) {
   if (region->rows == 0 || region->cols == 0) return MUON_OK;
-  const muon_region r = tidy(region, !w->tallies);
+  const muon_region r = tidy(region);
   /* Narrow parts let a transposed source reuse its cache lines from row to row. */
   const bool crossed = r.rows > 1 && r.from.data && r.from.col_stride != 1;
   const int64_t cols = muon_min(r.cols, crossed ? 128 : PART_ELEMENTS);

@@ -85,6 +85,8 @@ extern const muon_algebra muon_cuda_algebra;
 
 muon_status muon_cuda_momentum(muon_device *device, const muon_momentum_region *regions,
                                int64_t count);
+muon_status muon_cuda_normalize(muon_device *device, const muon_normalization *matrices,
+                                int64_t count);
 muon_status muon_cuda_blend(muon_device *device, const muon_region *regions, int64_t count);
 muon_status muon_cuda_measure(muon_device *device, const muon_region *regions, int64_t count,
                               muon_tally *tallies);

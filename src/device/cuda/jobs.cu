@@ -61,6 +61,8 @@ MUON_DEVICE step step_at(const muon_job &job, int64_t cols, int64_t row, int64_t
     float &momentum = s.momentum.at[i];
     s.moving |= g != 0;
     if (advance) momentum = muon_momentum(momentum, g, job.beta, job.one_minus_beta);
+    if (advance && job.momentum_type == MUON_BF16)
+      momentum = muon_momentum_in_bf16(momentum, job.momentum_key, row * cols + col + i);
     s.x.at[i] =
         job.momentum ? muon_nesterov(momentum, g, job.beta, job.one_minus_beta, job.nesterov) : g;
   }
@@ -214,9 +216,10 @@ muon_status muon_cuda_prepare(const muon_work *work, const muon_stack *x, float 
   list.advance = advance;
   const muon_job &job = work->jobs[0];
   const auto elements = static_cast<double>(x->rows * x->cols);
-  const double read =
-      elements * static_cast<double>(muon_dtype_bytes(job.gradient.type) + (job.momentum ? 4 : 0));
-  const double advanced = job.momentum && advance ? 4 * elements : 0;
+  const double kept =
+      job.momentum ? elements * static_cast<double>(muon_dtype_bytes(job.momentum_type)) : 0;
+  const double read = elements * static_cast<double>(muon_dtype_bytes(job.gradient.type)) + kept;
+  const double advanced = advance ? kept : 0;
   const double stored = elements * static_cast<double>(muon_dtype_bytes(x->type));
   /* Where a guess stands, which is nearly always, the last kernel moves nothing. */
   return run(

@@ -11,7 +11,7 @@ struct region_list {
   muon_region regions[REGIONS];
   int32_t first_block[REGIONS + 1];
   int32_t count;
-  bool projects;        /* some region asks for projections */
+  bool projects;        /* some region asks for projections, or has a second operand */
   muon_tally *partials; /* one for each block */
   muon_tally *tallies;
 };
@@ -53,13 +53,17 @@ MUON_DEVICE void store_stochastic(const muon_region &region, int64_t index, cons
 __global__ void __launch_bounds__(THREADS) blend_kernel(const __grid_constant__ region_list list) {
   walk(list, [](const muon_region &region, int64_t row, int64_t col, int count) {
     const span to = span_of(region.to, row, col, count);
-    const octet old = region.to_scale != 0 ? load(to) : octet{};
+    const bool reads = region.to_scale != 0 || region.cautious;
+    const octet old = reads ? load(to) : octet{};
     octet values = region.from.data ? load(span_of(region.from, row, col, count)) : octet{};
 #pragma unroll
-    for (int i = 0; i < 8; i++)
-      values.at[i] = region.to_scale != 0
-                         ? muon_blend(region.to_scale, old.at[i], region.from_scale, values.at[i])
-                         : region.from_scale * values.at[i];
+    for (int i = 0; i < 8; i++) {
+      float &value = values.at[i];
+      const float keep = region.cautious ? muon_cautious_scale(region.to_scale, old.at[i], value)
+                                         : region.to_scale;
+      value =
+          reads ? muon_blend(keep, old.at[i], region.from_scale, value) : region.from_scale * value;
+    }
     if (region.keyed && to.type != MUON_F32)
       store_stochastic(region, index_of(region, row, col), to, values);
     else
@@ -81,6 +85,13 @@ __global__ void __launch_bounds__(THREADS)
   walk(list, [&](const muon_region &region, int64_t row, int64_t col, int count) {
     const octet values = region.from.data ? load(span_of(region.from, row, col, count)) : octet{};
     own.squares += sum_of_squares(values);
+    if (region.to.data) {
+      const octet second = load(span_of(region.to, row, col, count));
+      own.projections[MUON_PAIR_SQUARES] += sum_of_squares(second);
+#pragma unroll
+      for (int i = 0; i < 8; i++)
+        own.projections[MUON_PAIR_PRODUCT] += static_cast<double>(values.at[i]) * second.at[i];
+    }
     if (!region.keyed) return;
 #pragma unroll
     for (int i = 0; i < 8; i++)
@@ -134,11 +145,12 @@ muon_region straightened(muon_region r) {
 muon_traffic_note note_on(const region_list &list) {
   muon_traffic_note note = {list.tallies ? "measure" : "blend", 0, false};
   for (const muon_region *r = list.regions; r < list.regions + list.count; r++) {
-    const int64_t visits = list.tallies ? 0 : r->to_scale != 0 ? 2 : 1;
+    const int64_t visits = list.tallies ? r->to.data != nullptr : r->to_scale != 0 ? 2 : 1;
     const int64_t read = r->from.data ? muon_dtype_bytes(r->from.type) : 0;
     note.bytes +=
         static_cast<double>(r->rows * r->cols * (read + visits * muon_dtype_bytes(r->to.type)));
-    note.converts |= r->from.col_stride > 1 || (visits == 1 && r->from.type != r->to.type);
+    note.converts |=
+        r->from.col_stride > 1 || (!list.tallies && visits == 1 && r->from.type != r->to.type);
   }
   return note;
 }
@@ -153,8 +165,9 @@ muon_status run(muon_device *device, const muon_region *regions, int64_t count,
     for (list.count = 0; list.count < REGIONS && next < count; next++) {
       muon_region region = regions[next];
       if (region.rows == 0 || region.cols == 0) continue;
-      if (tallies) region.to = region.from;
-      list.projects |= region.keyed && region.key != 0;
+      if (!region.to.data)
+        region.to = {nullptr, MUON_F32, region.from.row_stride, region.from.col_stride};
+      list.projects |= region.to.data || (region.keyed && region.key != 0);
       list.regions[list.count] = region = straightened(region);
       list.first_block[list.count + 1] =
           list.first_block[list.count] + count_parts(region.rows, region.cols);
