@@ -628,5 +628,6 @@ static inline muon_status muon_orthogonalize_here(muon_orthogonalizer *orthogona
 #endif
 
 #include <muonshard/checkpoint.h>
+#include <muonshard/qk_clip.h>
 
 #endif

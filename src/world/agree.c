@@ -63,7 +63,9 @@ static int32_t first_child(const muon_world *world) { return world->link.rank * 
 static int32_t rising_slot(int32_t sender) { return MUON_SLOT_UP + muon_tree_depth(sender) % 2; }
 
 static int32_t child_count(const muon_world *world) {
-  return (int32_t)muon_max(0, muon_min(MUON_FAN_OUT, world->link.size - first_child(world)));
+  const int32_t ranks =
+      world->agreement.collective.trainers_only ? world->info.trainers : world->link.size;
+  return (int32_t)muon_max(0, muon_min(MUON_FAN_OUT, ranks - first_child(world)));
 }
 
 static int64_t levels_below(const muon_world *world, int64_t rank) {

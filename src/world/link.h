@@ -18,6 +18,7 @@ typedef enum muon_call {
   MUON_CALL_STATS,
   MUON_CALL_SAVE,
   MUON_CALL_LOAD,
+  MUON_CALL_QK_CLIP,
   MUON_CALL_REPLAN
 } muon_call;
 

@@ -28,6 +28,9 @@ typedef struct muon_collective {
   /* This rank's part, then the whole. It may be NULL or empty, which adds nothing. */
   muon_bytes *payload;
   muon_fold fold;
+  /* Service ranks neither hear of it nor hold it up. Trainers come first, so the tree without the
+   * service ranks is still a tree. */
+  bool trainers_only;
 } muon_collective;
 
 /* Its size and its first member must never change, so that any two versions can tell that they

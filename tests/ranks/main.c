@@ -21,7 +21,7 @@ static const test *find_suite(const char *name) {
     const test *tests;
   } suites[] = {{"cases", case_tests},     {"errors", error_tests},      {"holders", holder_tests},
                 {"options", option_tests}, {"property", property_tests}, {"replan", replan_tests},
-                {"large", large_tests}};
+                {"large", large_tests},    {"qk-clip", qk_clip_tests}};
   for (size_t i = 0; i < sizeof suites / sizeof *suites; i++) {
     if (strcmp(name, suites[i].name) == 0) return suites[i].tests;
   }
@@ -112,7 +112,7 @@ int main(int argc, char **argv) {
   int first_suite = 0;
   argp_parse(&argp, argc, argv, 0, &first_suite, &o);
   EXPECT(first_suite < argc,
-         "name a suite: cases, errors, holders, options, property, replan or large");
+         "name a suite: cases, errors, holders, options, property, replan, qk-clip or large");
   o.suites = argv + first_suite;
   if (o.threads > 0) {
     threads_run(o.threads, run_rank, &o);

@@ -26,7 +26,7 @@ typedef struct test {
 
 /* Each list ends with an empty entry. */
 extern const test holder_tests[], replan_tests[], case_tests[], error_tests[], option_tests[],
-    property_tests[], large_tests[];
+    property_tests[], large_tests[], qk_clip_tests[];
 
 /* What a failure prints beside its own message, such as the seed. */
 extern _Thread_local char rig_context[256];
