@@ -280,6 +280,8 @@ class Muon(Stepper):
                 unused.drop()
             raise
         self._consolidated, self._lacks_spectra = None, False
+        if self._follower:
+            self._follower._forget()
         engine.show_progress()
         if old is not None and old is not self._engine:
             old.drop()

@@ -12,7 +12,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, overload
+from typing import Any, Protocol, overload
 
 import torch
 import torch.distributed as dist
@@ -43,6 +43,16 @@ from ._slot import Slot, gradient_of
 _MOST_SKIPS = 10
 # Frameworks keep a seed of their own in a group.
 _ARGUMENTS = {field.name for field in dataclasses.fields(Settings)} - {"seed"}
+
+
+class Follower(Protocol):
+    """What completes each step, as QKClip does. It runs under Join too, and before any signal."""
+
+    def _follow(self, engine: Engine) -> None:
+        """Collective, after a step that was taken."""
+
+    def _forget(self) -> None:
+        """After a step that was skipped, and after a load."""
 
 
 class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
@@ -159,6 +169,7 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
         self._has_work = True  # the first step is more than a request for the state
         self._lacks_spectra = False  # the latest load had no singular values
         self._scaler_missed_a_skip = False
+        self._follower: Follower | None = None
 
     # ---- Parameters ----
 
@@ -416,6 +427,10 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
                 error.args = (f"{error}. {self._advice()}",)
             raise
         self.skipped, self.grad_norm = verdict.skipped, verdict.grad_norm
+        if self._follower and verdict.skipped:
+            self._follower._forget()
+        elif self._follower and self._engine:
+            self._follower._follow(self._engine)
         if not verdict.skipped:
             self._skips, self._lacks_spectra = 0, False
         elif overflow is None:
