@@ -4,6 +4,7 @@ project(muonshard VERSION 0.1.0 LANGUAGES C
 
 option(MUONSHARD_CUDA "Build the CUDA and NCCL modules if nvcc is found" ON)
 option(MUONSHARD_MPI "Build the MPI module if MPI is found" ON)
+set(MUONSHARD_REQUIRE "" CACHE STRING "Modules without which the build fails: cuda, nccl or mpi")
 option(MUONSHARD_EXAMPLES "Build the example trainer" ON)
 option(MUONSHARD_TESTS "Build the tests" OFF)
 option(MUONSHARD_WERROR "Treat warnings as errors" OFF)
@@ -33,12 +34,7 @@ if(MUONSHARD_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
-pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
-if(MUONSHARD_MPI)
-  find_package(MPI COMPONENTS C)
-endif()
+include(cmake/dependencies.cmake)
 
 add_library(muon_base STATIC src/base/base.c)
 target_include_directories(muon_base PUBLIC include src)
@@ -46,7 +42,8 @@ target_compile_definitions(muon_base PUBLIC _GNU_SOURCE MUON_VERSION="${PROJECT_
 
 # The whole library with its internal symbols, which the program and the unit tests use too.
 add_library(muon_core OBJECT src/base/box.c src/base/module.c)
-target_link_libraries(muon_core PUBLIC muon_base PkgConfig::JANSSON PkgConfig::XXHASH m ${CMAKE_DL_LIBS})
+target_link_libraries(muon_core PUBLIC muon_base PkgConfig::JANSSON PkgConfig::XXHASH Threads::Threads
+                                       m ${CMAKE_DL_LIBS})
 
 add_library(muonshard SHARED)
 target_link_libraries(muonshard PRIVATE muon_core)
@@ -55,19 +52,11 @@ target_include_directories(muonshard INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURC
                                                $<INSTALL_INTERFACE:include>)
 set_target_properties(muonshard PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
-# Adds the target muon_NAME, which is lib/muonshard/NAME.so; see src/base/module.h.
-function(muon_add_module name)
-  add_library(muon_${name} MODULE ${ARGN})
-  target_link_libraries(muon_${name} PRIVATE muon_base)
-  set_target_properties(muon_${name} PROPERTIES PREFIX "" OUTPUT_NAME ${name}
-                        BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON
-                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/muonshard)
-  install(TARGETS muon_${name} LIBRARY DESTINATION lib/muonshard)
-endfunction()
-
+include(cmake/modules.cmake)
 foreach(part device device/cuda method plan transport format world rule state step checkpoint optimizer service cli)
   add_subdirectory(src/${part})
 endforeach()
+include(cmake/identity.cmake)
 include(cmake/install.cmake)
 
 if(MUONSHARD_EXAMPLES)

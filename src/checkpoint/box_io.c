@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
-#ifdef __x86_64__
+#ifdef MUON_XXH_DISPATCH
 #include <xxh_x86dispatch.h> /* the same hash, with AVX2 or AVX-512 */
 #endif
 

@@ -10,7 +10,7 @@ typedef struct muon_box_io {
   muon_queue *queue; /* NULL if all memory is the host's */
   muon_bytes chunk;
   muon_bytes mirror; /* of the device memory that a strided chunk spans */
-  struct XXH3_state_s *hash;
+  void *hash;        /* an XXH3_state_t, whose name depends on how xxHash is included */
   bool hashes_reads;
 } muon_box_io;
 

@@ -1,11 +1,19 @@
+/* `muonshard info`: all that a bug report needs to say about the build and the machine. */
 #include "cli/cli.h"
 #include "device/startup.h"
 #include "method/method.h"
 #include "transport/transport.h"
 
+#include <dnnl.h>
+#include <dnnl_debug.h>
+#include <gnu/libc-version.h>
 #include <limits.h>
 #include <link.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+#include <xxhash.h>
 
 #define VERSIONS_BYTES 512
 
@@ -75,8 +83,49 @@ static int list_library(struct dl_phdr_info *library, size_t size, void *list) {
   return 0;
 }
 
+static json_t *describe_build(void) {
+  const dnnl_version_t *dnnl = dnnl_version();
+  const unsigned hash = XXH_versionNumber();
+  return json_pack("{s:s, s:s, s:o, s:s, s:o}", "source", MUON_SOURCE, "compiler", MUON_COMPILER,
+                   "onednn",
+                   json_sprintf("%d.%d.%d, using %s", dnnl->major, dnnl->minor, dnnl->patch,
+                                dnnl_cpu_isa2str(dnnl_get_effective_cpu_isa())),
+                   "jansson", jansson_version_str(), "xxhash",
+                   json_sprintf("%u.%u.%u", hash / 10000, hash / 100 % 100, hash % 100));
+}
+
+static json_t *describe_system(void) {
+  struct utsname names = {0};
+  uname(&names);
+  return json_sprintf("%s %s, %s, glibc %s", names.sysname, names.release, names.machine,
+                      gnu_get_libc_version());
+}
+
+/* Only settings that steer us or our libraries, since people post this report. */
+static json_t *describe_environment(void) {
+  static const char *const starts[] = {"MUONSHARD_",
+                                       "OMP_",
+                                       "ONEDNN_",
+                                       "DNNL_",
+                                       "NCCL_",
+                                       "OMPI_MCA_pml",
+                                       "OMPI_MCA_btl",
+                                       "LD_PRELOAD=",
+                                       "LD_LIBRARY_PATH=",
+                                       "CUDA_VISIBLE_DEVICES="};
+  json_t *settings = json_array();
+  for (char **setting = environ; *setting; setting++)
+    for (size_t i = 0; i < sizeof starts / sizeof *starts; i++)
+      if (strncmp(*setting, starts[i], strlen(starts[i])) == 0)
+        json_array_append_new(settings, json_string(*setting));
+  return settings;
+}
+
 static json_t *describe(void) {
   json_t *report = json_pack("{s:s}", "version", muon_version()), *libraries = json_array();
+  json_object_set_new(report, "build", describe_build());
+  json_object_set_new(report, "system", describe_system());
+  json_object_set_new(report, "environment", describe_environment());
   json_object_set_new(report, "cpu", describe_device(MUON_DEVICE_CPU, 0));
   json_object_set_new(report, "cuda", describe_cuda());
   json_object_set_new(report, "mpi", describe_mpi());
@@ -114,7 +163,8 @@ int muon_cli_info(int argc, char **argv) {
   const struct argp parser = {
       .options = options,
       .parser = parse,
-      .doc = "Shows versions, devices, transports, and the libraries that they really load."};
+      .doc = "Shows the build, the system, devices, transports, and the libraries that they really "
+             "load. Put its output in a bug report."};
   bool json = false;
   argp_parse(&parser, argc, argv, 0, NULL, &json);
   json_t *report = describe();

@@ -1,8 +1,3 @@
-find_package(OpenMP REQUIRED COMPONENTS C)
-# oneDNN's own CMake package asks for OpenCL's headers, which nothing here needs.
-find_path(DNNL_INCLUDE_DIR dnnl.h REQUIRED)
-find_library(DNNL_LIBRARY dnnl REQUIRED)
-
 file(GLOB sources CONFIGURE_DEPENDS *.c cpu/*.c)
 target_sources(muon_core PRIVATE ${sources})
 target_include_directories(muon_core SYSTEM PUBLIC ${DNNL_INCLUDE_DIR})

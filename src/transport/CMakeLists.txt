@@ -1,6 +1,11 @@
 target_sources(muon_core PRIVATE staging.c)
 
-if(MPI_C_FOUND)
+if(NOT MUONSHARD_MPI)
+  muon_omit_modules("MUONSHARD_MPI was off" mpi)
+elseif(NOT MPI_C_FOUND)
+  muon_omit_modules("no working mpicc was found" mpi)
+else()
+  muon_run_path(CMAKE_INSTALL_RPATH ${MPI_C_LIBRARIES})
   muon_add_module(mpi mpi.c)
   target_link_libraries(muon_mpi PRIVATE MPI::MPI_C)
 endif()

@@ -1,10 +1,10 @@
 /* GPU memory over NCCL's sends and receives, on a stream of its own. NCCL is bound at run time,
  * because all ranks need exactly one version, and PyTorch's ranks bring theirs. */
 #include "device/cuda/gpu.h"
+#include "transport/nccl_abi.h"
 #include "transport/transport.h"
 
 #include <dlfcn.h>
-#include <nccl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -69,7 +69,10 @@ static muon_status bind_library(const char *preferred_path) {
   void *library = dlopen(name, RTLD_NOW | RTLD_NOLOAD);
   if (preferred_path && access(preferred_path, R_OK) == 0) name = preferred_path;
   if (!library) library = dlopen(name, RTLD_NOW);
-  MUON_CHECK(library, MUON_ERROR_TRANSPORT, "cannot load NCCL: %s", dlerror());
+  MUON_CHECK(library, MUON_ERROR_TRANSPORT,
+             "cannot load NCCL: %s. PyTorch's CUDA wheels bring it; without one, put the folder of "
+             "libnccl.so.2 on LD_LIBRARY_PATH, or use the staged transport",
+             dlerror());
 #define BIND(name)                                                                                 \
   nccl.name = dlsym(library, #name);                                                               \
   MUON_CHECK(nccl.name, MUON_ERROR_TRANSPORT, "NCCL 2.14 or newer is needed: %s", dlerror());
@@ -200,9 +203,7 @@ static muon_status open_link(const muon_nccl_id *unique, muon_device *device, in
   memcpy(&id, unique->bytes, sizeof id);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0; /* only such a communicator can be aborted while it waits for a peer */
-#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 17, 0)
   config.maxCTAs = MOST_BLOCKS;
-#endif
   MUON_TRY(settle_group(
       self, nccl.ncclCommInitRankConfig(&self->communicator, link->size, id, link->rank, &config),
       "connect the ranks"));

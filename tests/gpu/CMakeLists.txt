@@ -18,6 +18,13 @@ add_test(NAME gpu-check-without-a-gpu WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} CO
 set_tests_properties(gpu-check-without-a-gpu PROPERTIES
                      PASS_REGULAR_EXPRESSION "there is no usable GPU.*status 1")
 
-if(TARGET muon_nccl AND TARGET muon_mpi)
+# The emulator implements NCCL's own header, and so checks src/transport/nccl_abi.h against it.
+# That header is no part of the toolkit, but PyTorch's wheels bring one.
+find_package(CUDAToolkit REQUIRED QUIET)
+execute_process(COMMAND python3 -c "import nvidia.nccl as n; print(*n.__path__, sep=';', end='')"
+                OUTPUT_VARIABLE nccl_wheel ERROR_QUIET)
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATHS ${nccl_wheel}
+          PATH_SUFFIXES include)
+if(NCCL_INCLUDE_DIR AND TARGET muon_mpi)
   add_subdirectory(emulator)
 endif()

@@ -12,5 +12,6 @@ if(MPI_FOUND)
   # A sanitized library runs only in a sanitized program.
   if(NOT MUONSHARD_SANITIZE)
     muon_add_script_test(package package)
+    muon_add_script_test(modules modules)
   endif()
 endif()

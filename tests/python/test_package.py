@@ -1,6 +1,11 @@
 """A wheel brings the package, the library and the program, and works outside the checkout."""
 
+import json
 import sys
+from importlib.metadata import Distribution
+
+import torch
+from packaging.requirements import Requirement
 
 import muonshard
 from support import ROOT, output_of
@@ -29,8 +34,18 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     loaded = output_of([sys.executable, "-c", PROBE], **outside)
     assert f"{site}/muonshard/__init__.py" in loaded
     assert f"{site}/muonshard/lib/libmuonshard.so" in loaded
-    assert muonshard.__version__ in output_of([site / "bin/muonshard", "info"], **outside)
+    info = json.loads(output_of([site / "bin/muonshard", "info", "--json"], **outside))
+    assert info["version"] == muonshard.__version__
+    assert f"MUONSHARD_PYTORCH={torch.__version__}" in info["environment"]
+    assert "without its cuda module: MUONSHARD_CUDA was off. Install" in info["cuda"]["unavailable"]
     (tmp_path / "config.json").write_text('{"model_type": "qwen2_moe", "num_hidden_layers": 1}')
     plan = [site / "bin/muonshard", "plan", "config.json", "--ranks", 2]
     assert "qwen2_moe: 1 layers, 187 matrices" in output_of(plan, **outside)
     assert (site / "muonshard/lib/muonshard/mpi.so").is_file()
+
+    (metadata,) = site.glob("muonshard-*.dist-info")
+    bound = Requirement(Distribution.at(metadata).requires[0]).specifier
+    versions = ["2.8.0", "2.8.1a0+nv25.8", "2.9.0a0+145a3a7.nv25.10", "2.9.0", "2.10.0a0+b558c98"]
+    # pip takes a pre-release that is installed, and fetches one only if the bound names one.
+    assert list(bound.filter(versions, prereleases=True)) == versions[2:]
+    assert not bound.prereleases

@@ -1,8 +1,13 @@
-if(MUONSHARD_CUDA)
-  find_package(CUDAToolkit 12.1 QUIET)
+if(NOT MUONSHARD_CUDA)
+  muon_omit_modules("MUONSHARD_CUDA was off" cuda nccl)
+  return()
 endif()
+find_package(CUDAToolkit 12.1 QUIET)
 if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
-  message(STATUS "Building without CUDA and NCCL")
+  muon_omit_modules("no nvcc of CUDA 12.1 or later was found" cuda nccl)
+  return()
+elseif(NOT TARGET CUDA::cublasLt)
+  muon_omit_modules("the CUDA toolkit had no cuBLAS" cuda nccl)
   return()
 endif()
 
@@ -11,20 +16,10 @@ endif()
 set(CMAKE_INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 
-# nccl.h is no part of the toolkit, but PyTorch's wheels bring one.
-execute_process(COMMAND python3 -c "import nvidia.nccl as n; print(*n.__path__, sep=';', end='')"
-                OUTPUT_VARIABLE nccl_wheel ERROR_QUIET)
-find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATHS ${nccl_wheel}
-          PATH_SUFFIXES include)
-if(NCCL_INCLUDE_DIR)
-  muon_add_module(nccl ${PROJECT_SOURCE_DIR}/src/transport/nccl.c status.c)
-  target_include_directories(muon_nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
-  # The runtime is static, so that it cannot clash with the one that PyTorch brings.
-  target_link_libraries(muon_nccl PRIVATE CUDA::cudart_static)
-  target_link_options(muon_nccl PRIVATE LINKER:--no-undefined)
-else()
-  message(STATUS "Building without NCCL: nccl.h was not found")
-endif()
+muon_add_module(nccl ${PROJECT_SOURCE_DIR}/src/transport/nccl.c status.c)
+# The runtime is static, so that it cannot clash with the one that PyTorch brings.
+target_link_libraries(muon_nccl PRIVATE CUDA::cudart_static)
+target_link_options(muon_nccl PRIVATE LINKER:--no-undefined)
 
 if(NOT CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})

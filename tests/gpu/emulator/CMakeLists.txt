@@ -1,6 +1,5 @@
 # build/emulated is a second prefix: copies of the programs, beside modules that run on the CPU.
 enable_language(CXX)
-find_package(CUDAToolkit REQUIRED QUIET)
 pkg_check_modules(LAPACKE REQUIRED IMPORTED_TARGET openblas lapacke)
 set(CMAKE_CXX_STANDARD 17)
 set(prefix ${PROJECT_BINARY_DIR}/emulated)

@@ -41,10 +41,17 @@ def error_of(message: str, status: str) -> Error:
 def _load() -> ctypes.CDLL:
     package = Path(__file__).resolve().parents[1]
     prefix = package if (package / "lib").is_dir() else package.parents[2] / "build"
+    path = prefix / "lib" / "libmuonshard.so.0"
+    if not path.exists():
+        raise ImportError(f"{path} is missing; run `pip install .`, or build the checkout")
     try:
-        return ctypes.CDLL(os.fspath(prefix / "lib" / "libmuonshard.so.0"))
+        return ctypes.CDLL(os.fspath(path))
     except OSError as error:
-        raise ImportError(f"{error}; run `pip install .`, or build the checkout") from error
+        raise ImportError(
+            f"cannot load {path}: {error}. A build from source needs the libraries that it was "
+            "built with on every node: load their modules, or install the wheel that launch/wheel "
+            "makes, which carries them"
+        ) from error
 
 
 STATUS = object()
