@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC2034
-# What install, quickstart, lint and test share.
+# What install, quickstart, lint, test and wheel share.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-python_env=${MUONSHARD_PYTHON_ENV:-${XDG_CACHE_HOME:-$HOME/.cache}/muonshard/python}
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/muonshard
+python_env=${MUONSHARD_PYTHON_ENV:-$cache/python}
 export MUONSHARD_PYTHON_ENV=$python_env
 # Each release of clang-format and clang-tidy judges code a little differently.
 llvm=14
@@ -13,6 +14,35 @@ usage() {
   exit 0
 }
 
+# Prints the path of micromamba, mamba or conda. Often they are shell functions, beside a variable.
+find_conda() {
+  type -P micromamba || type -P mamba || type -P conda || type -P "${MAMBA_EXE:-${CONDA_EXE:-}}"
+}
+
+# conda_provide FOLDER PACKAGE...: makes the folder an environment with these from conda-forge.
+conda_provide() {
+  local conda verb=create stamp=$1/.muonshard-packages
+  [[ ! -e $stamp ]] || printf '%s\n' "${@:2}" | grep -qvxFf "$stamp" || return 0
+  if ! conda=$(find_conda); then
+    echo "This needs micromamba, mamba or conda on PATH." >&2
+    return 1
+  fi
+  [[ ! -d $1/conda-meta ]] || verb=install
+  echo "Installing into $1: ${*:2}"
+  "$conda" "$verb" -y -q -p "$1" --override-channels -c conda-forge "${@:2}" &&
+    printf '%s\n' "${@:2}" >>"$stamp"
+}
+
+# Where launch/install could not use apt, it has put the compiler and the libraries here.
+conda_tools=$cache/tools
+
+use_conda_tools() {
+  [[ -d $conda_tools/conda-meta && $PATH != "$conda_tools/bin:"* ]] || return 0
+  export PATH=$conda_tools/bin:$PATH CC=$conda_tools/bin/gcc CXX=$conda_tools/bin/g++
+  export CMAKE_PREFIX_PATH=$conda_tools MPI4PY_LIBMPI=$conda_tools/lib/libmpi.so
+}
+use_conda_tools
+
 # Configures a preset of CMakePresets.json, and builds its folder or the given targets.
 build() {
   local preset=$1 folder=$2
@@ -20,13 +50,18 @@ build() {
     ninja -C "$root/$folder" -j "$(nproc)" "${@:3}"
 }
 
-# Runs every named function even if one fails, then prints each one's outcome and time.
+# Runs every named function even if one fails, then prints each one's outcome and time. A function
+# that cannot run here returns $skipped.
+skipped=77
 run_parts() {
   local part start outcome summary="" status=0
   for part; do
     echo "==== $part"
     start=$SECONDS outcome=ok
-    "part_$part" || outcome=FAILED status=1
+    "part_$part" || case $? in
+    "$skipped") outcome=skipped ;;
+    *) outcome=FAILED status=1 ;;
+    esac
     summary+=$(printf '\n%-14s %-7s %4d s' "$part" "$outcome" $((SECONDS - start)))
   done
   echo "$summary"
