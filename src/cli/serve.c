@@ -1,5 +1,6 @@
 /* `muonshard serve`: a rank that trains nothing. It joins the trainers' MPI job, and keeps state
  * and orthogonalizes matrices for them until they finish. */
+#include "cli/beside.h"
 #include "cli/cli.h"
 
 #include <signal.h>
@@ -8,9 +9,11 @@ typedef struct request {
   muon_world_options world;
   muon_resources resources;
   bool on_cpu;
+  char **trainer;
+  int32_t trainer_cores;
 } request;
 
-enum { TIMEOUT = 0x200, CPU };
+enum { TIMEOUT = 0x200, CPU, BESIDE, TRAINER_CORES };
 
 static const struct argp_option options[] = {
     {"timeout", TIMEOUT, "SECONDS", 0,
@@ -18,6 +21,13 @@ static const struct argp_option options[] = {
      "minutes). An idle service waits without limit.",
      0},
     {"cpu", CPU, NULL, 0, "Compute on the CPU even if the trainers use GPUs", 0},
+    {"beside", BESIDE, "TRAINER", 0,
+     "Each node's last rank serves on its spare cores, and the others run TRAINER with the rest of "
+     "the command line",
+     0},
+    {"trainer-cores", TRAINER_CORES, "N", 0,
+     "With --beside, the cores of each trainer (default: half of its share of the node, at most 4)",
+     0},
     {0},
 };
 
@@ -32,6 +42,19 @@ static error_t parse(int key, char *text, struct argp_state *state) {
     return 0;
   case CPU:
     asked->on_cpu = true;
+    return 0;
+  case BESIDE:
+    asked->on_cpu = true;
+    asked->trainer = state->argv + state->next - 1;
+    asked->trainer[0] = text;
+    state->next = state->argc;
+    return 0;
+  case TRAINER_CORES:
+    asked->trainer_cores = (int32_t)muon_cli_integer(state, "--trainer-cores", text, 1, 1024);
+    return 0;
+  case ARGP_KEY_END:
+    if (asked->trainer_cores && !asked->trainer)
+      argp_error(state, "--trainer-cores needs --beside");
     return 0;
   default:
     return ARGP_ERR_UNKNOWN;
@@ -55,10 +78,16 @@ int muon_cli_serve(int argc, char **argv) {
       .doc =
           "Owns the optimizer's state and arithmetic for the trainers of the same job, and exits "
           "when they finish.\vThe trainers describe the model, so no option is needed:\n"
-          "  mpirun -n 2 TRAINER : -n 2 muonshard serve",
+          "  mpirun -n 2 TRAINER : -n 2 muonshard serve\n"
+          "  mpirun --bind-to none -n 9 muonshard serve --beside TRAINER [ARG...]",
       .children = children};
   request asked = {.world = {.service = true}};
-  argp_parse(&parser, argc, argv, 0, NULL, &asked);
+  argp_parse(&parser, argc, argv, ARGP_IN_ORDER, NULL, &asked);
+  int32_t cores = 0;
+  const muon_status status =
+      asked.trainer ? muon_beside(asked.trainer, asked.trainer_cores, &cores) : MUON_OK;
+  if (status != MUON_OK) return muon_cli_finish(status);
+  if (asked.resources.threads == 0) asked.resources.threads = cores;
   /* Slurm warns every task of a preemption, and the trainers' last checkpoint needs this state. */
   signal(SIGTERM, SIG_IGN);
   signal(SIGUSR1, SIG_IGN);

@@ -5,7 +5,7 @@ endif()
 set(suites program)
 # The rest test scripts, which a sanitizer has nothing to say about.
 if(MUONSHARD_EXAMPLES AND NOT MUONSHARD_SANITIZE)
-  list(APPEND suites launchers slurm preemption two_hosts sweep docs)
+  list(APPEND suites launchers slurm preemption two_hosts service sweep docs)
 endif()
 foreach(suite ${suites})
   add_test(NAME cli-${suite} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run ${PROJECT_BINARY_DIR} ${suite})
@@ -13,6 +13,8 @@ foreach(suite ${suites})
   set_tests_properties(cli-${suite} PROPERTIES TIMEOUT 600
                        SKIP_REGULAR_EXPRESSION "\n([0-9]+ passed, )?[0-9]+ skipped in")
 endforeach()
+
+muon_add_unit_test(beside beside.c ${PROJECT_SOURCE_DIR}/src/cli/beside.c)
 
 add_executable(signalled-trainer signalled_trainer.c)
 target_link_libraries(signalled-trainer PRIVATE muonshard)

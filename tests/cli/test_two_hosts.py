@@ -37,8 +37,8 @@ class Hosts:
         Path("remote").write_text(f'#!/bin/sh\nshift\nexec {self.on("b")} sh -c "$*"\n')
         Path("remote").chmod(0o755)
 
-    def launch(self, arguments):
-        return f"{self.on('a')} launch/hostfile hosts --interface wire --services 1 {arguments}"
+    def launch(self, arguments, service="--services 1"):
+        return f"{self.on('a')} launch/hostfile hosts --interface wire {service} {arguments}"
 
     def bytes_to_service(self):
         (link,) = self.shell.json(f"ip -n {self.spaces['b']} -json -stats link show wire")
@@ -79,6 +79,21 @@ def test_a_service_on_another_host_trains_as_the_embedded_optimizer_does(shell, 
     assert len(losses) == 4 and losses == re.findall(r"loss (\S+)", embedded)
     received_megabytes = float(re.search(r"2 +service +\S+ +\S+ +\S+ +(\S+)", apart)[1])
     assert hosts.bytes_to_service() / 1e6 > received_megabytes - 0.1 > 1
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two processors")
+def test_each_host_serves_its_own_experts_on_its_spare_cores(shell, hosts):
+    Path("hosts").write_text("\n".join(ADDRESSES.values()))
+    bench = "muonshard bench --shape 8x256x512 --ep 2 --early --delay --steps 2 --json"
+    run = shell.json(hosts.launch(bench, "--cpu-service"))
+    owners = [(rank["service"], rank["matrices"]) for rank in run["ranks"]]
+    assert owners == [(False, 0), (False, 0), (True, 4), (True, 4)]
+    assert hosts.bytes_to_service() < 256 * 512 * 4
+
+    trainer = f"{TRAINER} --early"
+    losses = re.findall(r"loss (\S+)", shell.output(hosts.launch(trainer, "--cpu-service")))
+    embedded = shell.output(f"launch/local-mpirun -n 2 {TRAINER}")
+    assert len(losses) == 4 and losses == re.findall(r"loss (\S+)", embedded)
 
 
 def test_the_last_slots_of_the_file_serve(shell, hosts, show):

@@ -1,0 +1,115 @@
+/* See beside.h. */
+#include "cli/beside.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* For the thread that launches kernels, autograd's, NCCL's and a data loader. */
+enum { USUAL_TRAINER_CORES = 4 };
+
+static int by_place(const void *left, const void *right) {
+  const muon_processor *a = left, *b = right;
+  if (a->package != b->package) return MUON_COMPARE(a->package, b->package);
+  return a->core != b->core ? MUON_COMPARE(a->core, b->core) : MUON_COMPARE(a->number, b->number);
+}
+
+muon_status muon_processors_share(muon_processor *processors, int32_t *count, int32_t trainers,
+                                  int32_t trainer_cores, int32_t index) {
+  qsort(processors, (size_t)*count, sizeof *processors, by_place);
+  int64_t cores = 0;
+  for (int32_t i = 0; i < *count; i++)
+    cores += i == 0 || processors[i].core != processors[i - 1].core;
+  const int64_t least = muon_max(trainer_cores, 1);
+  /* A small virtual machine has too few cores, but may have enough hardware threads. */
+  const bool by_thread = cores <= trainers * least;
+  if (by_thread) cores = *count;
+  MUON_REQUIRE(cores > trainers * least,
+               "this rank may use %d processors, which leaves none for a service beside %d "
+               "trainers with %ld each; allocate whole nodes, and have the launcher bind no rank",
+               *count, trainers, least);
+  const int64_t each = trainer_cores > 0
+                           ? trainer_cores
+                           : muon_max(1, muon_min(USUAL_TRAINER_CORES, cores / trainers / 2));
+  int32_t kept = 0, last = -1;
+  for (int64_t i = 0, core = -1, run = 0; i < *count; i++) {
+    const bool first_thread = by_thread || processors[i].core != last;
+    last = processors[i].core;
+    core += first_thread;
+    run += core == (run + 1) * cores / trainers;
+    const bool spare = core - run * cores / trainers >= each;
+    if (spare ? index == trainers && first_thread : index == run)
+      processors[kept++] = processors[i];
+  }
+  *count = kept;
+  return MUON_OK;
+}
+
+/* The first number in one of the kernel's files on a processor. Some sandboxes have no such file.
+ */
+static int32_t topology(int32_t processor, const char *name, int32_t otherwise) {
+  char text[128];
+  snprintf(text, sizeof text, "/sys/devices/system/cpu/cpu%d/topology/%s", processor, name);
+  FILE *file = fopen(text, "re");
+  if (!file) return otherwise;
+  const bool read = fgets(text, sizeof text, file);
+  fclose(file);
+  return read ? (int32_t)strtol(text, NULL, 10) : otherwise;
+}
+
+static muon_status bind_rank(int32_t trainers, int32_t trainer_cores, int32_t index,
+                             int32_t *count) {
+  static muon_processor processors[CPU_SETSIZE];
+  cpu_set_t set;
+  MUON_CHECK(sched_getaffinity(0, sizeof set, &set) == 0, MUON_ERROR_DEVICE,
+             "cannot list this rank's processors: %s", strerror(errno));
+  *count = 0;
+  for (int32_t p = 0; p < CPU_SETSIZE; p++) {
+    if (!CPU_ISSET(p, &set)) continue;
+    processors[(*count)++] = (muon_processor){p, topology(p, "physical_package_id", 0),
+                                              topology(p, "thread_siblings_list", p)};
+  }
+  MUON_TRY(muon_processors_share(processors, count, trainers, trainer_cores, index));
+  CPU_ZERO(&set);
+  for (int32_t i = 0; i < *count; i++) CPU_SET(processors[i].number, &set);
+  MUON_CHECK(sched_setaffinity(0, sizeof set, &set) == 0, MUON_ERROR_DEVICE,
+             "cannot bind this rank to its processors: %s", strerror(errno));
+  return MUON_OK;
+}
+
+static int32_t variable(const char *name) {
+  const char *text = getenv(name);
+  return text ? (int32_t)strtol(text, NULL, 10) : -1;
+}
+
+/* Slurm lists the nodes' tasks as in "9(x2),5". */
+static int32_t slurm_tasks_here(void) {
+  char *next = getenv("SLURM_STEP_TASKS_PER_NODE");
+  for (int64_t node = variable("SLURM_NODEID"); next; next = strchr(next, ',')) {
+    const int32_t tasks = (int32_t)strtol(next + (*next == ','), &next, 10);
+    node -= strncmp(next, "(x", 2) == 0 ? strtol(next + 2, NULL, 10) : 1;
+    if (node < 0) return tasks;
+  }
+  return -1;
+}
+
+muon_status muon_beside(char **trainer, int32_t trainer_cores, int32_t *cores) {
+  /* An mpirun within a job has Slurm's variables too, but they describe its daemons. */
+  const bool by_mpirun = getenv("OMPI_COMM_WORLD_LOCAL_RANK");
+  const int32_t index = variable(by_mpirun ? "OMPI_COMM_WORLD_LOCAL_RANK" : "SLURM_LOCALID");
+  const int32_t ranks = by_mpirun ? variable("OMPI_COMM_WORLD_LOCAL_SIZE") : slurm_tasks_here();
+  MUON_REQUIRE(index >= 0 && index < ranks && ranks > 1,
+               "--beside needs Open MPI's mpirun or srun to start at least two ranks on each node");
+  /* OpenMP has then bound this process to one core already, before main(). */
+  MUON_REQUIRE(!getenv("OMP_PROC_BIND") && !getenv("OMP_PLACES"),
+               "--beside divides the node's cores itself; unset OMP_PROC_BIND and OMP_PLACES, or "
+               "set them for the trainer alone, as in: env OMP_PROC_BIND=true TRAINER");
+  MUON_TRY(bind_rank(ranks - 1, trainer_cores, index, cores));
+  if (index == ranks - 1) return MUON_OK;
+  setenv("MUONSHARD_SERVICES", "1", false); /* a trainer that does not look for it is stopped */
+  execvp(trainer[0], trainer);
+  return MUON_FAIL(MUON_ERROR_FILE, "cannot run %s: %s", trainer[0], strerror(errno));
+}

@@ -1,0 +1,56 @@
+"""A service on each node's spare cores, and one that is slow. test_two_hosts.py has two nodes."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two processors")
+
+TRAINER = "train-moe --steps 3 --print-every 1 --early --delay"
+BESIDE = "launch/hostfile <(echo localhost) --cpu-service"
+
+# Shows the binding of both ranks, once the service has joined the trainer.
+BINDING = """
+import os, psutil, muonshard
+ranks = muonshard.init()
+(service,) = [p for p in psutil.Process().parent().children() if p.name() == "muonshard"]
+cores = [len(os.sched_getaffinity(p)) for p in (0, service.pid)]
+shared = os.sched_getaffinity(0) & os.sched_getaffinity(service.pid)
+print(ranks.trainers, ranks.services, min(cores) > 0, len(shared))
+"""
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+
+
+def test_the_service_and_the_trainer_share_no_core(shell):
+    Path("binding.py").write_text(BINDING)
+    assert shell.output(f"{BESIDE} python binding.py") == "1 1 True 0\n"
+
+
+@pytest.mark.parametrize("options", ["--exclusive --gpus-per-node 1", "--gpus-per-task 1 -c 4"])
+def test_slurm_adds_a_service_to_the_tasks_and_the_result_stays(slurm, shell, options):
+    trainer = f"sh -c 'echo GPU $CUDA_VISIBLE_DEVICES.; exec {TRAINER}'"
+    job = slurm.submit(f"--ntasks-per-node 1 {options} launch/slurm --cpu-service {trainer}")
+    assert job.outcome() == "COMPLETED", job.printed()
+    assert re.search("GPU 0[.,]", job.printed()), job.printed()
+    assert re.search(r"1 +service +[1-9]", job.printed())
+    assert losses(job.printed()) == losses(shell.output(TRAINER)) != []
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("muonshard serve --beside train-moe", "mpirun or srun"),
+        ("muonshard serve --trainer-cores 2", "needs --beside"),
+        (f"{BESIDE} --serve-option --trainer-cores=1024 train-moe", "leaves none for a service"),
+        (f"{BESIDE} ./missing", "cannot run ./missing"),
+        (f"OMP_PROC_BIND=true {BESIDE} train-moe", "unset OMP_PROC_BIND"),
+        (f"{BESIDE} --services 1 train-moe", "either"),
+    ],
+)
+def test_a_mistake_is_named(shell, command, cause):
+    assert cause in shell.error(command)
