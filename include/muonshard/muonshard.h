@@ -185,9 +185,19 @@ typedef enum muon_cut {
 } muon_cut;
 
 typedef enum muon_scale {
-  MUON_SCALE_ORIGINAL,       /* sqrt(max(1, outputs / inputs)) */
-  MUON_SCALE_MATCH_RMS_ADAMW /* 0.2 sqrt(max(outputs, inputs)) */
+  MUON_SCALE_ORIGINAL,        /* sqrt(max(1, outputs / inputs)) */
+  MUON_SCALE_MATCH_RMS_ADAMW, /* update_rms sqrt(max(outputs, inputs)) */
+  MUON_SCALE_SPECTRAL,        /* sqrt(outputs / inputs) */
+  MUON_SCALE_NONE
 } muon_scale;
+
+/* NorMuon divides each line of an update by the root of that line's running mean square, and then
+ * restores the update's Frobenius norm. This says what the lines are. */
+typedef enum muon_normalize {
+  MUON_NORMALIZE_NONE,
+  MUON_NORMALIZE_ROWS,     /* one for each output, however the matrix is stored */
+  MUON_NORMALIZE_LONG_SIDE /* one for each index of the long side; outputs on a tie */
+} muon_normalize;
 
 /* Cuts one side of each matrix into blocks that are orthogonalized apart. */
 typedef struct muon_split {
@@ -210,6 +220,15 @@ typedef struct muon_parameter {
   bool partial;    /* replicas hold different gradients, which the step averages */
   muon_scale scale;
   muon_method_options method;
+  muon_dtype momentum_type; /* MUON_F32, or MUON_BF16, which is rounded stochastically */
+  muon_normalize normalize;
+  double normalize_beta; /* of the running mean; 0: 0.95 */
+  double update_rms;     /* of MUON_SCALE_MATCH_RMS_ADAMW; 0: 0.2 */
+  bool cautious;         /* decays only the elements that the update shrinks too */
+  /* Each matrix keeps its Frobenius norm R, which must not be 0: it moves by lr R against the
+   * update and is scaled back. There is no decay and no scale. Holders take 2 more bytes an
+   * element. */
+  bool hyperball;
 } muon_parameter;
 
 typedef struct muon_box {
@@ -233,7 +252,7 @@ typedef struct muon_piece {
   muon_box box;
   int32_t group;      /* index into this rank's muon_step_args.groups */
   muon_tensor weight; /* in the device's memory; unused for a passive parameter */
-  /* A piece that brings a momentum has it on its holders: fp32 in the device's memory, for the same
+  /* A piece that brings a momentum has it on its holders: in the device's memory, for the same
    * box as the weight, with any strides, and zeros for a new run. The library never initializes it,
    * and uses it only within a step, a save or a load. Between those the caller may read, change,
    * move or free it; see muon_momentum_move(). A step that is skipped, or in which the parameter
@@ -247,6 +266,11 @@ typedef struct muon_piece {
    * cannot, since their average exists only on the owner. It is unused for a passive parameter. */
   muon_tensor momentum;
   bool holds_momentum; /* as if it brought one, though `momentum.data` may be NULL for now */
+  /* With `normalize`, a piece that holds its momentum may lend the running means too, on the same
+   * terms: dense fp32, its part of MUON_FIELD_SECOND_MOMENT. It must be the whole parameter, or a
+   * range of a stack's first dimension, and there must be no delay. Otherwise owners keep them. */
+  float *second_moment;
+  bool holds_second_moment;
 } muon_piece;
 
 /* ---- Optimizers ---- */
@@ -306,14 +330,20 @@ typedef struct muon_config {
   bool bf16_wire;  /* fp32 gradients of matrices travel as bf16, rounded stochastically */
   bool mixed;      /* beside service ranks, matrices that are whole on a trainer stay there */
   bool early;      /* gradients are sent to service ranks from muon_gradient_ready() */
-  bool delay;      /* each update is applied by the following step, with that step's rates */
+  bool delay;      /* each update is applied by the following step */
   muon_policy policy;
   const char *profile_path; /* costs measured by `muonshard bench`; NULL: a formula */
   const char *trace_prefix; /* rank R writes PREFIX.R.json for Perfetto; NULL: MUONSHARD_TRACE */
+  /* With `delay`, the weights run ahead by this many times the latest update that they have taken,
+   * to stand in for the one that they lack. Each update then has the lr of the step that computed
+   * it; with 0, that of the step that applies it. At most 4. A step without gradients applies what
+   * waits and takes the look-ahead back. Owners take 2 more bytes an element. */
+  double look_ahead;
+  int64_t delay_after; /* the steps up to this count are not delayed */
 } muon_config;
 
 #define MUON_CONFIG_INIT                                                                           \
-  { .size = sizeof(muon_config) }
+  { .size = sizeof(muon_config), .look_ahead = 1.5, .delay_after = 50 }
 
 /* How the structs that can grow were laid out when the caller was compiled. They gain fields only
  * past their former size, and fields that a caller does not know count as zero. So does
@@ -369,6 +399,10 @@ MUON_API muon_status muon_piece_move(muon_optimizer *optimizer, int64_t piece,
  * the piece has a gradient or is partial, and so are saves and loads. */
 MUON_API muon_status muon_momentum_move(muon_optimizer *optimizer, int64_t piece,
                                         const muon_tensor *momentum);
+
+/* Likewise for muon_piece.second_moment. */
+MUON_API muon_status muon_second_moment_move(muon_optimizer *optimizer, int64_t piece,
+                                             float *second_moment);
 
 /* Runs a service rank until the trainers destroy their world. It computes on the kind of device
  * that the trainers use, or on the CPU if `on_cpu`. `resources` may be NULL. */
@@ -462,10 +496,12 @@ MUON_API muon_status muon_weights_round(muon_optimizer *optimizer, const muon_ro
 /* ---- State ---- */
 
 typedef enum muon_field {
-  MUON_FIELD_MOMENTUM,       /* the parameter's shape; unless its holders have it */
-  MUON_FIELD_DELAYED_UPDATE, /* the parameter's shape; with config.delay */
-  MUON_FIELD_BASIS,          /* [matrices in the stack, n, n], n the short side; streaming_power */
-  MUON_FIELD_SINGULAR_VALUES /* [matrices in the stack, n], of the latest normalized input */
+  MUON_FIELD_MOMENTUM,        /* the parameter's shape; unless its holders have it */
+  MUON_FIELD_DELAYED_UPDATE,  /* the parameter's shape; with config.delay */
+  MUON_FIELD_BASIS,           /* [matrices in the stack, n, n], n the short side; streaming_power */
+  MUON_FIELD_SINGULAR_VALUES, /* [matrices in the stack, n], of the latest normalized input */
+  MUON_FIELD_SECOND_MOMENT,   /* [matrices in the stack, lines of all blocks]; with `normalize` */
+  MUON_FIELD_LOOK_AHEAD /* the parameter's shape: the part of the delayed update to take back */
 } muon_field;
 
 /* The field's name, or NULL past the last one. */
@@ -506,6 +542,14 @@ MUON_API muon_status muon_state_read(muon_optimizer *optimizer, const muon_state
                                      int64_t count, void *stream);
 MUON_API muon_status muon_state_write(muon_optimizer *optimizer, const muon_state_box *boxes,
                                       int64_t count, void *stream);
+
+/* With a look-ahead, a parameter's delayed update and look-ahead are kept in units of a rate, which
+ * belongs to the state. It is 0 if no update waits, or if that takes the next step's lr. */
+MUON_API muon_status muon_delayed_rate_get(const muon_optimizer *optimizer, const char *name,
+                                           double *rate);
+/* Collective. Each trainer lists any parameters, or none, with positive rates. */
+MUON_API muon_status muon_delayed_rates_set(muon_optimizer *optimizer, const char *const *names,
+                                            const double *rates, int64_t count);
 
 /* The keys of stochastic rounding, which a resumed run needs to repeat the bits of the first. */
 typedef struct muon_progress {
@@ -567,6 +611,23 @@ typedef struct muon_stats {
 MUON_API muon_stats muon_stats_get(const muon_optimizer *optimizer);
 /* Collective. Fills one entry per rank, service ranks included. */
 MUON_API muon_status muon_stats_gather(muon_optimizer *optimizer, muon_stats *all);
+
+/* Of one matrix. The first two are of the latest step, and NaN if that was not recorded. */
+typedef struct muon_metrics {
+  const char *name;
+  int32_t stack_index;
+  int32_t block;
+  double gradient_norm; /* averaged and unscaled, before clipping */
+  double update_rms;    /* of the update that the step computed, times the scale but not lr */
+  double momentum_norm;
+} muon_metrics;
+
+/* Collective, between steps. Points to the figures of all the job's matrices, by name, which last
+ * until the optimizer's next collective call. Steps are recorded from the first call on; before
+ * that, only the first step is. `stream` orders the reading of lent momenta. */
+MUON_API muon_status muon_metrics_gather(muon_optimizer *optimizer, void *stream,
+                                         const muon_metrics **all, int64_t *count);
+
 /* "none", "mpi", "link", "nccl" or "staged". */
 MUON_API const char *muon_transport_name(const muon_optimizer *optimizer);
 

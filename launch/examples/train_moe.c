@@ -28,9 +28,9 @@ enum { BATCH = MAX_TOKENS, WARMUP_STEPS = 10, VALIDATION_TOKENS = 16 * BATCH };
 
 typedef struct {
   char **files;
-  long steps, seed, width, save_every, print_every;
-  double lr;
-  muon_method method;
+  long steps, seed, width, save_every, print_every, delay_after;
+  double lr, look_ahead;
+  muon_parameter recipe; /* what all matrices have in common */
   bool adamw, delay, early, cuda, share_gpus;
   const char *checkpoint;
 } options;
@@ -69,6 +69,29 @@ static long parse_count(struct argp_state *state, const char *text, long least) 
   return value;
 }
 
+static double parse_number(struct argp_state *state, const char *text) {
+  char *end = NULL;
+  const double value = strtod(text, &end);
+  if (end == text || *end || !(value >= 0 && isfinite(value)))
+    argp_error(state, "'%s' is not a number of at least 0", text);
+  return value;
+}
+
+static void parse_rule(struct argp_state *state, const char *name, muon_parameter *recipe) {
+  if (strcmp(name, "normuon") == 0)
+    recipe->normalize = MUON_NORMALIZE_ROWS;
+  else if (strcmp(name, "cautious") == 0)
+    recipe->cautious = true;
+  else if (strcmp(name, "hyperball") == 0)
+    recipe->hyperball = true;
+  else if (strcmp(name, "bf16-momentum") == 0)
+    recipe->momentum_type = MUON_BF16;
+  else
+    argp_error(state, "there is no rule '%s'", name);
+}
+
+enum { FLOOR = 256, TOLERANCE, LOOK_AHEAD, DELAY_AFTER };
+
 static error_t parse_option(int key, char *text, struct argp_state *state) {
   options *o = state->input;
   char *end = NULL;
@@ -78,7 +101,12 @@ static error_t parse_option(int key, char *text, struct argp_state *state) {
   case 's': o->seed = parse_count(state, text, 0); break;
   case 'k': o->save_every = parse_count(state, text, 1); break;
   case 'p': o->print_every = parse_count(state, text, 1); break;
-  case 'm': TRY(muon_method_parse(text, &o->method)); break;
+  case 'm': TRY(muon_method_parse(text, &o->recipe.method.method)); break;
+  case FLOOR: o->recipe.method.floor = parse_number(state, text); break;
+  case TOLERANCE: o->recipe.method.tolerance = (float)parse_number(state, text); break;
+  case 'r': parse_rule(state, text, &o->recipe); break;
+  case LOOK_AHEAD: o->look_ahead = parse_number(state, text); break;
+  case DELAY_AFTER: o->delay_after = parse_count(state, text, 0); break;
   case 'a': o->adamw = true; break;
   case 'd': o->delay = true; break;
   case 'e': o->early = true; break;
@@ -117,11 +145,17 @@ static options parse_options(int argc, char **argv) {
       {"lr", 'l', "RATE", .doc = "Peak learning rate (0.005)"},
       {"method", 'm', "NAME",
        .doc = "auto (default), gram_ns, gram_rational, streaming_power or newton_schulz"},
+      {"floor", FLOOR, "SHARE", .doc = "The least singular value that the tolerance covers"},
+      {"tolerance", TOLERANCE, "ERROR", .doc = "How far from 1 a singular value may end up"},
+      {"rule", 'r', "NAME",
+       .doc = "normuon, cautious, hyperball or bf16-momentum; may be repeated"},
       {"width", 'w', "N", .doc = "Of an expert's hidden layer (64)"},
       {"device", 'D', "KIND", .doc = "Where the optimizer runs: cpu (default) or cuda"},
       {"share-gpus", 'g', .doc = "Let ranks share a GPU, which needs MPI in place of NCCL"},
       {"adamw", 'a', .doc = "Use AdamW for every tensor, for comparison"},
       {"delay", 'd', .doc = "Apply Muon's updates one step late"},
+      {"delay-after", DELAY_AFTER, "N", .doc = "But not in the first N steps (50)"},
+      {"look-ahead", LOOK_AHEAD, "FACTOR", .doc = "Of the delay (1.5)"},
       {"early", 'e', .doc = "Hand gradients to the service during the backward pass"},
       {"checkpoint", 'c', "DIR",
        .doc = "Resume from DIR. Save there at the end, and on SIGTERM or SIGUSR1 before exiting"},
@@ -131,8 +165,15 @@ static options parse_options(int argc, char **argv) {
   const struct argp parser = {list, parse_option, "[FILE...]",
                               .doc = "Trains a small MoE on the files' bytes, by default those of "
                                      "the system's licenses. The last tenth is for validation."};
-  options o = {
-      .files = licenses, .steps = 300, .seed = 1, .width = 64, .print_every = 10, .lr = 0.005};
+  const muon_config usual = MUON_CONFIG_INIT;
+  options o = {.look_ahead = usual.look_ahead,
+               .delay_after = usual.delay_after,
+               .files = licenses,
+               .steps = 300,
+               .seed = 1,
+               .width = 64,
+               .print_every = 10,
+               .lr = 0.005};
   argp_parse(&parser, argc, argv, 0, NULL, &o);
   return o;
 }
@@ -161,6 +202,8 @@ static void create_optimizer(trainer *t) {
   const options *o = &t->options;
   muon_config config = MUON_CONFIG_INIT;
   config.delay = o->delay;
+  config.look_ahead = o->look_ahead;
+  config.delay_after = o->delay_after;
   config.early = o->early;
   config.share_gpus = o->share_gpus;
   if (o->share_gpus) config.transport = MUON_TRANSPORT_STAGED;
@@ -172,7 +215,10 @@ static void create_optimizer(trainer *t) {
   for (int i = 0; i < TENSORS; i++) {
     const moe_tensor *tensor = &t->model.tensors[i];
     const bool passive = tensor->role == ROLE_TABLE || o->adamw;
-    muon_parameter parameter = {.name = tensor->name, .dims = tensor->dims, .partial = true};
+    muon_parameter parameter = o->recipe;
+    parameter.name = tensor->name;
+    parameter.dims = tensor->dims;
+    parameter.partial = true;
     memcpy(parameter.shape, tensor->shape, sizeof tensor->shape);
     if (passive) {
       parameter.cut = MUON_CUT_PASSIVE;
@@ -180,7 +226,6 @@ static void create_optimizer(trainer *t) {
     } else {
       parameter.split.blocks = tensor->role == ROLE_GATE_UP ? 2 : 1;
       parameter.scale = MUON_SCALE_MATCH_RMS_ADAMW;
-      parameter.method.method = o->method;
     }
     t->weights[i] = o->cuda ? gpu_allocate(tensor->count) : tensor->weight;
     t->gradients[i] = o->cuda ? gpu_allocate(tensor->count) : tensor->gradient;

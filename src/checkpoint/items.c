@@ -2,6 +2,8 @@
  * names that docs/checkpoints.md gives. Also describes the parameters for the manifest. */
 #include "checkpoint/items.h"
 
+#include "rule/rule.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -112,19 +114,20 @@ static int64_t find_bundle(const muon_layout *layout, const muon_matrix *matrix,
   const int64_t first = matrix->stack_index / bundle * bundle;
   snprintf(key, MUON_KEY_BYTES, "%s/%s/%ld/%d", muon_field_name(field), parameter->name, first,
            matrix->block);
-  array->dims = 1 + muon_field_sides(field, &layout->recipes[matrix->recipe], array->shape + 1);
+  array->dims =
+      1 + muon_field_sides(field, parameter, &layout->recipes[matrix->recipe], array->shape + 1);
+  array->type = (muon_element)muon_field_type(field, parameter);
   array->shape[0] = muon_min(bundle, stack - first);
   return matrix->stack_index - first;
 }
 
-muon_status muon_items_add_field(muon_items *items, const muon_state *state, int64_t unit,
-                                 muon_field field) {
+muon_status muon_items_add_field(muon_items *items, const muon_state *state, int64_t serial,
+                                 muon_field field, void *data) {
   const muon_layout *layout = &state->plan->layout;
-  const muon_matrix *matrix = &layout->matrices[state->plan->matrices.units[unit].matrix];
+  const muon_matrix *matrix = &layout->matrices[serial];
   const muon_parameter *parameter = &layout->entries[matrix->parameter].parameter;
-  muon_array array = {.type = (muon_element)muon_schema[field].type,
-                      .tensor.data = state->fields[unit][field]};
-  if (!array.tensor.data) return MUON_OK;
+  muon_array array = {.tensor.data = data};
+  if (!data) return MUON_OK;
   char key[MUON_KEY_BYTES];
   const int64_t index = find_bundle(layout, matrix, field, key, &array);
   array.box = muon_box_whole(array.dims, array.shape);
@@ -152,7 +155,7 @@ typedef struct held_patch {
 static muon_status add_boxes(muon_items *items, const char *key, muon_array array,
                              const held_patch *h, int32_t d, int64_t in_memory, int64_t in_matrix) {
   if (d > h->patch.dims) {
-    array.tensor.data = (float *)array.tensor.data + in_memory;
+    array.tensor.data = (char *)array.tensor.data + in_memory * muon_element_bytes(array.type);
     array.box.offset[1] = in_matrix / array.shape[2];
     array.box.offset[2] = in_matrix % array.shape[2];
     return add(items, key, &array);
@@ -189,9 +192,9 @@ static muon_status add_patch(muon_items *items, const char *key, muon_array arra
 /* Copies a momentum that has no single stride along a flattened matrix's rows. */
 static muon_status add_copy(muon_items *items, const muon_state *state, int64_t piece,
                             muon_tensor *dense) {
-  const int32_t dims = muon_plan_entry(state->plan, piece)->parameter.dims;
-  const int64_t bytes =
-      muon_box_elements(dims, &state->plan->pieces[piece].box) * (int64_t)sizeof(float);
+  const muon_parameter *p = &muon_plan_entry(state->plan, piece)->parameter;
+  const int64_t bytes = muon_box_elements(p->dims, &state->plan->pieces[piece].box) *
+                        muon_dtype_bytes(p->momentum_type);
   items->state = state;
   MUON_TRY(muon_bytes_append(&items->copies, &(dense_copy){piece}, sizeof(dense_copy)));
   dense_copy *copy = (dense_copy *)(items->copies.data + items->copies.size) - 1;
@@ -207,8 +210,8 @@ muon_status muon_items_copy(const muon_items *items, bool to_holders) {
     const muon_box *box = &state->plan->pieces[copy->piece].box;
     const muon_area area =
         muon_area_of_box(muon_plan_entry(state->plan, copy->piece)->parameter.dims, box);
-    const muon_storage both[] = {muon_state_momentum(state, copy->piece),
-                                 {copy->data, MUON_F32, box}};
+    const muon_storage lent = muon_state_momentum(state, copy->piece);
+    const muon_storage both[] = {lent, {copy->data, lent.type, box}};
     muon_queue_add(
         state->queue, &area, box,
         &(muon_move){.from = both[to_holders], .to = both[!to_holders], .from_scale = 1});
@@ -221,6 +224,15 @@ static bool rows_are_even(const muon_parameter *p, const muon_box *box, const in
     if (strides[d - 1] != strides[d] * box->extent[d]) return false;
   }
   return true;
+}
+
+muon_status muon_items_add_second_moments(muon_items *items, const muon_state *state,
+                                          int64_t piece) {
+  int64_t m = 0;
+  for (const int64_t end = muon_state_moment_matrices(state, piece, &m); m < end; m++)
+    MUON_TRY(muon_items_add_field(items, state, m, MUON_FIELD_SECOND_MOMENT,
+                                  muon_state_second_moment(state, piece, m)));
+  return MUON_OK;
 }
 
 muon_status muon_items_add_piece(muon_items *items, const muon_state *state, int64_t piece) {
@@ -298,6 +310,17 @@ static json_t *describe_geometry(const muon_parameter *parameter) {
   return json;
 }
 
+/* For each block, the lines that have a second moment. */
+static json_t *describe_lines(const muon_layout *layout, const muon_entry *entry) {
+  json_t *lines = json_array();
+  for (int32_t b = 0; b < muon_parameter_blocks(&entry->parameter); b++) {
+    const muon_recipe *recipe = muon_layout_recipe(layout, entry->first_matrix + b);
+    const bool columns = muon_normalizes_columns(&entry->parameter, recipe->rows, recipe->cols);
+    muon_json_add(&lines, NULL, json_string(columns ? "columns" : "rows"));
+  }
+  return lines;
+}
+
 muon_status muon_parameters_describe(const muon_state *state, json_t **parameters) {
   const muon_layout *layout = &state->plan->layout;
   *parameters = json_object();
@@ -312,7 +335,11 @@ muon_status muon_parameters_describe(const muon_state *state, json_t **parameter
     json_t *json = json_object();
     muon_json_add(&json, "geometry", describe_geometry(&entry->parameter));
     muon_json_add(&json, "methods", methods);
-    muon_json_add(&json, "delayed", json_boolean(state->delayed[e]));
+    muon_json_add(&json, "delayed", json_boolean(state->delayed[e].waits));
+    if (state->delayed[e].rate > 0)
+      muon_json_add(&json, "delayed_rate", json_real(state->delayed[e].rate));
+    if (entry->parameter.normalize)
+      muon_json_add(&json, "normalized", describe_lines(layout, entry));
     muon_json_add(parameters, entry->parameter.name, json);
   }
   MUON_CHECK(*parameters, MUON_ERROR_MEMORY, "out of host memory to describe the parameters");

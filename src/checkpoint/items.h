@@ -22,9 +22,12 @@ typedef struct muon_items {
 /* Checks the caller's arguments and adds them. */
 muon_status muon_items_add_arrays(muon_items *items, const muon_array *arrays, int64_t count,
                                   const void *blob, int64_t blob_bytes);
-/* Adds a field of the `unit`th matrix that this rank owns, if it has that field. */
-muon_status muon_items_add_field(muon_items *items, const muon_state *state, int64_t unit,
-                                 muon_field field);
+/* Adds a matrix's field, which is dense at `data`, unless that is NULL. */
+muon_status muon_items_add_field(muon_items *items, const muon_state *state, int64_t serial,
+                                 muon_field field, void *data);
+/* Adds those that this rank lends for a piece. */
+muon_status muon_items_add_second_moments(muon_items *items, const muon_state *state,
+                                          int64_t piece);
 /* Adds the momentum that this rank lends for a piece, as boxes of the matrices that owners save. */
 muon_status muon_items_add_piece(muon_items *items, const muon_state *state, int64_t piece);
 /* Fills the dense stand-ins from the holders' momenta, or the other way round. */

@@ -45,9 +45,21 @@ static muon_status match_parameter(muon_loading *l, int64_t e) {
   MUON_CHECK(saved, MUON_ERROR_MISMATCH, "%s has no matrices of parameter '%s'", path, name);
   MUON_TRY(match_geometry(l, name, saved));
 
-  l->delayed[e] = json_is_true(json_object_get(saved, "delayed"));
-  MUON_CHECK(!l->delayed[e] || l->state->plan->delay, MUON_ERROR_MISMATCH,
+  muon_delayed *delayed = &l->delayed[e];
+  *delayed = (muon_delayed){json_is_true(json_object_get(saved, "delayed")),
+                            json_number_value(json_object_get(saved, "delayed_rate"))};
+  MUON_CHECK(delayed->rate == 0 || (delayed->waits && delayed->rate > 0 && delayed->rate <= 1e15),
+             MUON_ERROR_FILE, "%s has a bad delayed_rate for '%s'", path, name);
+  MUON_CHECK(!delayed->waits || l->state->plan->delay, MUON_ERROR_MISMATCH,
              "%s holds a delayed update of '%s', so this optimizer needs `delay` too", path, name);
+  MUON_CHECK(delayed->rate == 0 || l->state->plan->look_ahead > 0, MUON_ERROR_MISMATCH,
+             "%s holds a look-ahead of '%s', so this optimizer needs `look_ahead` too", path, name);
+  const json_t *lines = json_object_get(saved, "normalized");
+  l->normalized[e] =
+      json_equal(lines, json_object_get(json_object_get(l->parameters, name), "normalized"));
+  MUON_CHECK(l->normalized[e] || !lines || l->options & CHANGE_METHODS, MUON_ERROR_MISMATCH,
+             "%s has second moments of '%s'; ask for the saved `normalize`, or set change_methods",
+             path, name);
 
   for (int64_t m = entry->first_matrix; m < entry->first_matrix + entry->matrix_count; m++) {
     const char *method = json_string_value(
@@ -71,6 +83,7 @@ static muon_status match_parameters(muon_loading *l) {
   MUON_NEW(l->saved_methods, layout->matrix_count);
   MUON_NEW(l->methods, layout->matrix_count);
   MUON_NEW(l->delayed, layout->entry_count);
+  MUON_NEW(l->normalized, layout->entry_count);
   MUON_TRY(muon_parameters_describe(l->state, &l->parameters));
   for (int64_t e = 0; e < layout->entry_count; e++) {
     if (layout->entries[e].matrix_count > 0) MUON_TRY(match_parameter(l, e));
@@ -107,12 +120,13 @@ muon_status muon_load_match(muon_loading *l) {
   return agree(l, status);
 }
 
-/* A matrix that the save lacks, and a method that it did not use, start afresh. */
+/* A matrix that the save lacks, and a method or a rule that it did not use, start afresh. */
 static bool is_saved(const muon_loading *l, muon_field field, int64_t matrix) {
-  if (field == MUON_FIELD_DELAYED_UPDATE)
-    return l->delayed[l->state->plan->layout.matrices[matrix].parameter];
-  return muon_schema[field].of_method ? l->saved_methods[matrix] == l->methods[matrix]
-                                      : l->saved_methods[matrix] != MUON_METHOD_AUTO;
+  const int32_t e = l->state->plan->layout.matrices[matrix].parameter;
+  if (muon_schema[field].form == MUON_OF_METHOD)
+    return l->saved_methods[matrix] == l->methods[matrix];
+  if (muon_schema[field].form == MUON_PER_LINE) return l->normalized[e];
+  return l->saved_methods[matrix] != MUON_METHOD_AUTO && muon_field_is_live(field, l->delayed[e]);
 }
 
 static bool lends_momentum(const muon_loading *l, int64_t piece, bool saved) {
@@ -131,11 +145,14 @@ static muon_status test(muon_loading *l) {
   for (int64_t u = 0; u < plan->matrices.unit_count; u++) {
     for (muon_field field = 0; field < MUON_FIELD_COUNT; field++) {
       if (is_saved(l, field, plan->matrices.units[u].matrix))
-        MUON_TRY(muon_items_add_field(&l->fields, l->state, u, field));
+        MUON_TRY(muon_items_add_field(&l->fields, l->state, plan->matrices.units[u].matrix, field,
+                                      l->state->fields[u][field]));
     }
   }
   for (int64_t i = 0; i < plan->piece_count; i++) {
     if (lends_momentum(l, i, true)) MUON_TRY(muon_items_add_piece(&l->arrays, l->state, i));
+    if (l->normalized[plan->pieces[i].parameter])
+      MUON_TRY(muon_items_add_second_moments(&l->arrays, l->state, i));
   }
   MUON_TRY(visit(l, &l->arrays, MUON_VISIT_TEST));
   l->fields_filled = !l->state->touched;
@@ -159,6 +176,15 @@ static muon_status clear_unsaved(const muon_loading *l) {
     }
   }
   for (int64_t i = 0; i < plan->piece_count; i++) {
+    int64_t m = 0;
+    const int64_t end = muon_state_moment_matrices(l->state, i, &m);
+    if (m < end && !l->normalized[plan->pieces[i].parameter]) {
+      float *moments = l->state->lent[i].second_moment;
+      const int32_t blocks = muon_parameter_blocks(&muon_plan_entry(plan, i)->parameter);
+      muon_queue_zero(l->state->queue, moments,
+                      (end - m) / blocks *
+                          muon_lines_before(&plan->layout, plan->pieces[i].parameter, blocks));
+    }
     const muon_move zero = {.to = muon_state_momentum(l->state, i)};
     if (!zero.to.data || !lends_momentum(l, i, false)) continue;
     const muon_area area = muon_area_of_box(muon_plan_entry(plan, i)->parameter.dims, zero.to.box);
@@ -200,6 +226,7 @@ void muon_load_destroy(muon_loading *l) {
   free(l->saved_methods);
   free(l->methods);
   free(l->delayed);
+  free(l->normalized);
   muon_items_destroy(&l->arrays);
   muon_items_destroy(&l->fields);
 }

@@ -16,7 +16,8 @@ typedef struct muon_loading {
 
   json_t *parameters;         /* the optimizer's own */
   muon_method *saved_methods; /* MUON_METHOD_AUTO for a matrix that the save lacks */
-  bool *delayed;              /* one per entry of the layout */
+  muon_delayed *delayed;      /* one per entry of the layout */
+  bool *normalized;           /* likewise: the save has its second moments */
   muon_items arrays;          /* the caller's memory */
   muon_items fields;          /* the owners' */
   bool fields_filled;         /* while they were tested */

@@ -109,9 +109,10 @@ static muon_status list_tasks(const muon_checkpoint *checkpoint, const muon_arra
   const muon_record *record = muon_manifest_record(&checkpoint->manifest, item->name);
   if (!record && wanted.bytes == 0 && strcmp(item->name, MUON_BLOB_KEY) == 0) return MUON_OK;
   MUON_CHECK(record, MUON_ERROR_MISMATCH, "%s has no %s", checkpoint->path, item->name);
-  const bool is_array = strncmp(item->name, MUON_ARRAY_PREFIX, strlen(MUON_ARRAY_PREFIX)) == 0;
+  const bool converts = strncmp(item->name, MUON_ARRAY_PREFIX, strlen(MUON_ARRAY_PREFIX)) == 0 ||
+                        strncmp(item->name, "momentum/", strlen("momentum/")) == 0;
   const muon_shape_text asked = muon_stored_text(&wanted);
-  if (is_array && muon_elements_convert(record->whole.type, wanted.type))
+  if (converts && muon_elements_convert(record->whole.type, wanted.type))
     wanted.type = record->whole.type;
   MUON_CHECK(same_form(&record->whole, &wanted), MUON_ERROR_MISMATCH, "%s has %s as %s, not %s",
              checkpoint->path, item->name, muon_stored_text(&record->whole).text, asked.text);

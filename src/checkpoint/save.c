@@ -74,12 +74,15 @@ static muon_status list_items(saving *s) {
   MUON_TRY(muon_queue_resume(state->queue));
   for (int64_t u = 0; u < route->unit_count; u++) {
     for (muon_field field = 0; field < MUON_FIELD_COUNT; field++) {
-      if (field != MUON_FIELD_DELAYED_UPDATE || state->delayed[route->units[u].parameter])
-        MUON_TRY(muon_items_add_field(&s->items, state, u, field));
+      if (muon_field_is_live(field, state->delayed[route->units[u].parameter]))
+        MUON_TRY(muon_items_add_field(&s->items, state, route->units[u].matrix, field,
+                                      state->fields[u][field]));
     }
   }
-  for (int64_t i = 0; i < state->plan->piece_count; i++)
+  for (int64_t i = 0; i < state->plan->piece_count; i++) {
     MUON_TRY(muon_items_add_piece(&s->items, state, i));
+    MUON_TRY(muon_items_add_second_moments(&s->items, state, i));
+  }
   MUON_TRY(muon_items_copy(&s->items, false));
   return muon_saved_boxes_make(&s->items, s->rank, &s->mine);
 }

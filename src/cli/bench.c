@@ -94,6 +94,7 @@ static error_t parse_config(int key, char *text, struct argp_state *state, muon_
     break;
   case DELAY:
     config->delay = true;
+    config->delay_after = 0; /* the steps that are timed are the first */
     break;
   case TRACE:
     config->trace_prefix = text;

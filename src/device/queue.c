@@ -181,11 +181,15 @@ muon_status muon_queue_clear(const muon_queue *queue, void *memory, int64_t byte
   return memory && bytes > 0 ? queue->device->table->zero(queue->device, memory, bytes) : MUON_OK;
 }
 
-muon_status muon_queue_fetch(muon_queue *queue, int64_t first, int64_t count) {
-  const int64_t bytes = count * (int64_t)sizeof(muon_tally);
-  MUON_TRY(queue->device->table->transfer(queue->device, queue->host_tallies + first,
-                                          queue->tallies + first, bytes));
+muon_status muon_queue_download(muon_queue *queue, muon_tally *to, const muon_tally *from,
+                                int64_t count) {
+  if (count == 0) return MUON_OK;
+  MUON_TRY(queue->device->table->transfer(queue->device, to, from, count * (int64_t)sizeof *to));
   return muon_queue_wait(queue);
+}
+
+muon_status muon_queue_fetch(muon_queue *queue, int64_t first, int64_t count) {
+  return muon_queue_download(queue, queue->host_tallies + first, queue->tallies + first, count);
 }
 
 muon_status muon_queue_open(muon_device *device, int64_t tallies, int64_t timeout_ms,

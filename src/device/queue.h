@@ -70,7 +70,10 @@ muon_status muon_queue_allocate(const muon_queue *queue, muon_space space, int64
                                 void *pointer);
 void muon_queue_release(const muon_queue *queue, muon_space space, void *memory);
 muon_status muon_queue_clear(const muon_queue *queue, void *memory, int64_t bytes);
-/* Brings some tallies to `host_tallies`, and waits for them. */
+/* Brings tallies to pinned memory, and waits for them. */
+muon_status muon_queue_download(muon_queue *queue, muon_tally *to, const muon_tally *from,
+                                int64_t count);
+/* The same from `tallies` to `host_tallies`. */
 muon_status muon_queue_fetch(muon_queue *queue, int64_t first, int64_t count);
 
 #endif

@@ -5,7 +5,8 @@
 #include "format/safetensors.h"
 
 #define MUON_MANIFEST_NAME "manifest.json"
-#define MUON_MANIFEST_VERSION 1
+/* Version 2 only adds to version 1, so one reader takes both. */
+#define MUON_MANIFEST_VERSION 2
 
 /* Room for a name with its kind, its matrix and its box. */
 #define MUON_KEY_BYTES (MUON_MAX_NAME_BYTES + 256)

@@ -26,8 +26,9 @@ muon_status muon_block_describe(const muon_optimizer *optimizer, const char *nam
   MUON_TRY(find_block(layout, name, block, &matrix));
   const int32_t e = layout->matrices[matrix].parameter;
   const muon_recipe *recipe = muon_layout_recipe(layout, matrix);
-  *info = (muon_block_info){muon_parameter_stack(&layout->entries[e].parameter), recipe->rows,
-                            recipe->cols, recipe->method, optimizer->engine->state.delayed[e]};
+  *info =
+      (muon_block_info){muon_parameter_stack(&layout->entries[e].parameter), recipe->rows,
+                        recipe->cols, recipe->method, optimizer->engine->state.delayed[e].waits};
   return MUON_OK;
 }
 
@@ -36,11 +37,12 @@ muon_status muon_field_describe(const muon_optimizer *optimizer, const char *nam
   MUON_REQUIRE(optimizer && info, "muon_field_describe: an argument is NULL");
   MUON_REQUIRE(muon_field_name(field), "there is no field %d", field);
   const muon_layout *layout = &optimizer->engine->plan.layout;
-  const bool per_block = muon_schema[field].of_method;
+  const bool per_block = muon_schema[field].form == MUON_OF_METHOD;
   int64_t matrix = 0;
   MUON_TRY(find_block(layout, name, per_block ? block : 0, &matrix));
   *info = (muon_field_info){muon_state_placement(&optimizer->engine->state, field, matrix),
-                            muon_schema[field].type, per_block};
+                            muon_field_type(field, &muon_layout_entry(layout, matrix)->parameter),
+                            per_block};
   info->dims =
       muon_field_shape(field, layout, layout->matrices[matrix].parameter, block, info->shape);
   return MUON_OK;
@@ -59,8 +61,7 @@ static muon_status check_values(muon_queue *queue, const char *name, const muon_
   MUON_REQUIRE(isfinite(queue->host_tallies->squares),
                "parameter '%s': the state to write is not finite", name);
   /* Updates are kept as fp16. A real one has a squared norm of about its rank. */
-  MUON_REQUIRE(r->field != MUON_FIELD_DELAYED_UPDATE ||
-                   queue->host_tallies->squares <= 65504.0 * 65504,
+  MUON_REQUIRE(!muon_schema[r->field].of_delay || queue->host_tallies->squares <= 65504.0 * 65504,
                "parameter '%s': the values are too large to be an update", name);
   return MUON_OK;
 }
@@ -74,8 +75,10 @@ static muon_status add_request(muon_optimizer *optimizer, const muon_state_box *
                "parameter '%s': its holders keep its %s, and read and write it themselves",
                box->name, muon_field_name(box->field));
   MUON_REQUIRE(field.placement != MUON_PLACEMENT_NONE, "parameter '%s': %s keeps no %s", box->name,
-               muon_schema[box->field].of_method ? "its method"
-                                                 : "an optimizer that does not delay updates",
+               field.per_block ? "its method"
+               : box->field == MUON_FIELD_DELAYED_UPDATE
+                   ? "an optimizer that does not delay updates"
+                   : "with these options it",
                muon_field_name(box->field));
   const muon_state_request r = {engine->plan.matrices.rank,
                                 (int32_t)muon_layout_find(&engine->plan.layout, box->name),
@@ -124,6 +127,61 @@ muon_status muon_state_read(muon_optimizer *optimizer, const muon_state_box *box
 muon_status muon_state_write(muon_optimizer *optimizer, const muon_state_box *boxes, int64_t count,
                              void *stream) {
   return access_state(optimizer, MUON_CALL_WRITE, boxes, count, stream);
+}
+
+muon_status muon_delayed_rate_get(const muon_optimizer *optimizer, const char *name, double *rate) {
+  MUON_REQUIRE(optimizer && rate, "muon_delayed_rate_get: an argument is NULL");
+  const muon_layout *layout = &optimizer->engine->plan.layout;
+  int64_t matrix = 0;
+  MUON_TRY(find_block(layout, name, 0, &matrix));
+  *rate = optimizer->engine->state.delayed[layout->matrices[matrix].parameter].rate;
+  return MUON_OK;
+}
+
+/* Each is a write of an empty box. */
+static muon_status list_rates(const muon_plan *plan, const char *const *names, const double *rates,
+                              int64_t count, muon_bytes *requests) {
+  requests->size = 0;
+  MUON_REQUIRE(count <= 0 || (names && rates), "muon_delayed_rates_set: an array is NULL");
+  for (int64_t i = 0, matrix = 0; i < count; i++) {
+    MUON_TRY(find_block(&plan->layout, names[i], 0, &matrix));
+    MUON_REQUIRE(plan->look_ahead > 0, "parameter '%s': a delayed rate needs `look_ahead`",
+                 names[i]);
+    MUON_REQUIRE(rates[i] > 0 && rates[i] <= 1e15, "parameter '%s': its delayed rate is %g",
+                 names[i], rates[i]);
+    const muon_state_request r = {plan->matrices.rank, plan->layout.matrices[matrix].parameter,
+                                  .field = MUON_FIELD_LOOK_AHEAD, .delayed_rate = rates[i]};
+    MUON_TRY(muon_bytes_append(requests, &r, sizeof r));
+  }
+  return MUON_OK;
+}
+
+muon_status muon_delayed_rates_set(muon_optimizer *optimizer, const char *const *names,
+                                   const double *rates, int64_t count) {
+  MUON_HOLD(muon_optimizer_world(optimizer));
+  MUON_TRY(muon_world_ready(held, MUON_CALL_WRITE));
+  muon_state *state = &optimizer->engine->state;
+  const muon_status status = list_rates(state->plan, names, rates, count, &held->request);
+  MUON_TRY(muon_channel_agree(state->channel, MUON_CALL_WRITE, status, &held->request,
+                              muon_fold_append));
+  return muon_state_move(state, MUON_CALL_WRITE, true, &held->request, state->queue);
+}
+
+muon_status muon_metrics_gather(muon_optimizer *optimizer, void *stream, const muon_metrics **all,
+                                int64_t *count) {
+  MUON_HOLD(muon_optimizer_world(optimizer));
+  MUON_TRY(muon_world_ready(held, MUON_CALL_METRICS));
+  muon_engine *engine = optimizer->engine;
+  muon_device *device = engine->queue.device;
+  const muon_status status =
+      all && count ? device->table->use_stream(device, stream)
+                   : MUON_FAIL(MUON_ERROR_ARGUMENT, "muon_metrics_gather: an output is NULL");
+  MUON_TRY(muon_channel_agree(optimizer->client.channel, MUON_CALL_METRICS, status, NULL, NULL));
+  MUON_TRY(status);
+  MUON_TRY(muon_recorder_share(&engine->stepper.recorder));
+  *all = engine->stepper.recorder.metrics;
+  *count = engine->plan.layout.matrix_count;
+  return MUON_OK;
 }
 
 muon_progress muon_progress_get(const muon_optimizer *optimizer) {

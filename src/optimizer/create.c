@@ -42,6 +42,8 @@ static void destroy(muon_client *client) {
 
 muon_status muon_optimizer_swap(muon_optimizer *optimizer, muon_engine *engine,
                                 muon_status status) {
+  if (status == MUON_OK && optimizer->engine)
+    engine->stepper.recorder.asked = optimizer->engine->stepper.recorder.asked;
   muon_engine_destroy(status == MUON_OK ? optimizer->engine : engine);
   if (status != MUON_OK) return status;
   optimizer->engine = engine;
@@ -119,11 +121,15 @@ static muon_status build(muon_optimizer *optimizer, muon_engine_args args, bool 
   if (same_pieces && pieces) {
     for (int64_t i = 0; i < plan->piece_count; i++) {
       const muon_entry *entry = muon_plan_entry(plan, i);
-      pieces[i] = (muon_piece){
-          entry->parameter,      false,
-          plan->pieces[i].box,   plan->pieces[i].group,
-          state->lent[i].weight, entry->momentum_held ? state->lent[i].momentum : (muon_tensor){0},
-          entry->momentum_held};
+      pieces[i] = (muon_piece){entry->parameter,
+                               false,
+                               plan->pieces[i].box,
+                               plan->pieces[i].group,
+                               state->lent[i].weight,
+                               entry->momentum_held ? state->lent[i].momentum : (muon_tensor){0},
+                               entry->momentum_held,
+                               entry->second_moment_held ? state->lent[i].second_moment : NULL,
+                               entry->second_moment_held};
     }
     args.pieces = pieces;
     args.piece_count = plan->piece_count;

@@ -35,6 +35,12 @@ static void fill_record(const muon_parameter *p, record *r) {
   q->weight_type = p->weight_type;
   q->transposed = p->transposed;
   q->scale = p->scale;
+  q->momentum_type = p->momentum_type;
+  q->normalize = p->normalize;
+  q->normalize_beta = p->normalize_beta;
+  q->update_rms = p->update_rms;
+  q->cautious = p->cautious;
+  q->hyperball = p->hyperball;
   q->method.method = p->method.method;
   q->method.steps = p->method.steps;
   q->method.coefficient_count = p->method.coefficient_count;
@@ -72,7 +78,7 @@ static muon_status check_alike(const record *a, const record *b) {
   }
   const muon_parameter *p = &a->parameter;
   const muon_parameter *q = &b->parameter;
-  const char *what = "cut, split, scale or method";
+  const char *what = "cut, split, scale, rules or method";
   if (p->partial != q->partial) what = "kind of gradients, reduced or partial";
   if (p->weight_type != q->weight_type || p->gradient_type != q->gradient_type) what = "types";
   if (memcmp(p->shape, q->shape, sizeof p->shape) != 0) what = "shape";
@@ -123,17 +129,48 @@ muon_status muon_lent_check(const muon_parameter *parameter, const muon_box *box
   const muon_parameter *p = parameter;
   if (!has_weight(p, box)) return MUON_OK;
   if (lent->momentum.data)
-    MUON_TRY(muon_tensor_check(p->name, "momentum", p->dims, box, &lent->momentum, MUON_F32, true));
+    MUON_TRY(muon_tensor_check(p->name, "momentum", p->dims, box, &lent->momentum, p->momentum_type,
+                               true));
+  MUON_REQUIRE((uintptr_t)lent->second_moment % sizeof(float) == 0,
+               "parameter '%s': its second moment is misaligned", p->name);
   return muon_tensor_check(p->name, "weight", p->dims, box, &lent->weight, p->weight_type, true);
 }
 
-static muon_status check_piece(const muon_piece *piece) {
+static bool holds_momentum(const muon_piece *piece) {
+  return piece->parameter.cut != MUON_CUT_PASSIVE &&
+         (piece->holds_momentum || piece->momentum.data);
+}
+
+static bool holds_second_moment(const muon_piece *piece) {
+  return piece->parameter.cut != MUON_CUT_PASSIVE &&
+         (piece->holds_second_moment || piece->second_moment);
+}
+
+/* Whether the box is a range of the stack, and so of its matrices in their order. */
+static bool is_range_of_stack(const muon_parameter *p, const muon_box *box) {
+  bool whole = true;
+  for (int32_t d = p->dims > 2 && p->cut != MUON_CUT_FLATTEN; d < p->dims; d++)
+    whole &= box->extent[d] == p->shape[d];
+  return whole || !has_weight(p, box);
+}
+
+static muon_status check_piece(const muon_piece *piece, const muon_plan *plan) {
   const muon_parameter *p = &piece->parameter;
   MUON_TRY(muon_parameter_check(p));
   const muon_box box = box_of(piece);
   MUON_TRY(muon_box_check(p->name, p->dims, p->shape, &box));
   MUON_REQUIRE(piece->group >= 0, "parameter '%s': its group is %d", p->name, piece->group);
-  return muon_lent_check(p, &box, &(muon_lent){piece->weight, piece->momentum});
+  MUON_REQUIRE(!holds_second_moment(piece) || (p->normalize && holds_momentum(piece) &&
+                                               is_range_of_stack(p, &box) && !plan->delay),
+               "parameter '%s': to bring a second moment, a piece needs `normalize`, its momentum, "
+               "whole matrices and no delay",
+               p->name);
+  MUON_REQUIRE(
+      p->cut == MUON_CUT_PASSIVE || !p->hyperball || plan->look_ahead == 0,
+      "parameter '%s': hyperball cannot be used with the delay's look-ahead; set look_ahead to 0",
+      p->name);
+  return muon_lent_check(p, &box,
+                         &(muon_lent){piece->weight, piece->momentum, piece->second_moment});
 }
 
 static int by_name(const void *left, const void *right, void *context) {
@@ -161,7 +198,7 @@ static stretch stretch_of(const muon_piece *piece, const muon_box *box, bool is_
     }
   }
   if (muon_strides_dense(p->dims, tensor->strides)) solid = muon_box_elements(p->dims, box);
-  const int64_t bytes = solid * muon_dtype_bytes(is_momentum ? MUON_F32 : p->weight_type);
+  const int64_t bytes = solid * muon_dtype_bytes(is_momentum ? p->momentum_type : p->weight_type);
   return (stretch){(uintptr_t)tensor->data, (uintptr_t)bytes, p->name, is_momentum};
 }
 
@@ -217,7 +254,7 @@ static muon_status list_parameters(const muon_piece *pieces, int32_t *order, int
 
 muon_status muon_setup_parameters(muon_setup *setup) {
   const int64_t count = setup->args.piece_count;
-  for (int64_t i = 0; i < count; i++) MUON_TRY(check_piece(&setup->args.pieces[i]));
+  for (int64_t i = 0; i < count; i++) MUON_TRY(check_piece(&setup->args.pieces[i], setup->plan));
   MUON_TRY(check_storage(setup->args.pieces, count));
   int32_t *order = NULL;
   MUON_NEW(order, count);
@@ -252,10 +289,12 @@ muon_status muon_setup_pieces(muon_setup *setup) {
     const muon_parameter *known =
         bsearch(piece->parameter.name, setup->parameters, (size_t)setup->parameter_count,
                 sizeof *known, name_against_parameter);
-    const muon_holding holding = {(int32_t)(known - setup->parameters), setup->world->link.rank, i,
+    const muon_holding holding = {(int32_t)(known - setup->parameters),
+                                  setup->world->link.rank,
+                                  i,
                                   box_of(piece),
-                                  piece->parameter.cut != MUON_CUT_PASSIVE &&
-                                      (piece->holds_momentum || piece->momentum.data)};
+                                  holds_momentum(piece),
+                                  holds_second_moment(piece)};
     setup->plan->pieces[i] = (muon_local_piece){holding.parameter, piece->group, holding.box};
     if (muon_box_elements(piece->parameter.dims, &holding.box) == 0) continue;
     MUON_TRY(muon_bytes_append(&setup->payload, &holding, sizeof holding));

@@ -15,7 +15,8 @@ muon_stats muon_stats_get(const muon_optimizer *optimizer) {
   for (int64_t u = 0; u < route->unit_count; u++)
     stats.owned_elements += muon_area_elements(&route->units[u].area);
   stats.state_bytes = engine->state.bytes - engine->state.delayed_bytes;
-  stats.buffer_bytes = engine->stepper.workspace.whole_sum_bytes + engine->state.delayed_bytes;
+  stats.buffer_bytes = engine->stepper.workspace.whole_sum_bytes +
+                       engine->stepper.workspace.held_bytes + engine->state.delayed_bytes;
   stats.workspace_bytes = engine->stepper.workspace.bytes;
   stats.predicted_seconds = engine->plan.predicted_seconds;
   return stats;

@@ -16,6 +16,10 @@ static muon_status check_config(const muon_config *config) {
                config->workspace_bytes);
   MUON_REQUIRE(config->max_grad_norm >= 0, "max_grad_norm is %g; it must not be negative",
                config->max_grad_norm);
+  MUON_REQUIRE(config->look_ahead >= 0 && config->look_ahead <= 4,
+               "look_ahead is %g; it must be in [0, 4]", config->look_ahead);
+  MUON_REQUIRE(config->delay_after >= 0, "delay_after is %ld; it must not be negative",
+               config->delay_after);
   return MUON_OK;
 }
 
@@ -36,7 +40,9 @@ muon_status muon_settings_offer(const muon_config *config, bool same_pieces, muo
                             .same_pieces = same_pieces,
                             .workspace_bytes = config->workspace_bytes,
                             .max_grad_norm = config->max_grad_norm,
-                            .seed = config->seed};
+                            .seed = config->seed,
+                            .look_ahead = config->delay ? config->look_ahead : 0,
+                            .delay_after = config->delay ? config->delay_after : 0};
   if (trace) memcpy(settings.trace_prefix, trace, strlen(trace));
   if (config->profile_path) MUON_TRY(muon_profile_read(config->profile_path, &settings.profile));
   return muon_bytes_append(payload, &settings, sizeof settings);
@@ -50,10 +56,10 @@ muon_status muon_settings_fold(muon_bytes *total, const muon_bytes *part) {
     const char *name;
     size_t offset;
     size_t size;
-  } fields[] = {FIELD(device),     FIELD(transport),       FIELD(policy),        FIELD(share_gpus),
-                FIELD(bf16_wire),  FIELD(mixed),           FIELD(early),         FIELD(delay),
-                FIELD(profile),    FIELD(workspace_bytes), FIELD(max_grad_norm), FIELD(seed),
-                FIELD(same_pieces)};
+  } fields[] = {FIELD(device),      FIELD(transport),       FIELD(policy),        FIELD(share_gpus),
+                FIELD(bf16_wire),   FIELD(mixed),           FIELD(early),         FIELD(delay),
+                FIELD(profile),     FIELD(workspace_bytes), FIELD(max_grad_norm), FIELD(seed),
+                FIELD(same_pieces), FIELD(look_ahead),      FIELD(delay_after)};
   for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) {
     const size_t offset = fields[i].offset;
     MUON_CHECK(memcmp(total->data + offset, part->data + offset, fields[i].size) == 0,

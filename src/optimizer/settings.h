@@ -20,6 +20,8 @@ typedef struct muon_settings {
   int64_t workspace_bytes;
   double max_grad_norm;
   uint64_t seed;
+  double look_ahead;
+  int64_t delay_after;
   muon_profile profile;
   char trace_prefix[MUON_PATH_BYTES];
 } muon_settings;

@@ -17,6 +17,8 @@ static muon_status start(muon_setup *setup) {
                                .progress.seed = settings->seed};
   engine->plan = (muon_plan){.max_grad_norm = settings->max_grad_norm,
                              .delay = settings->delay,
+                             .look_ahead = settings->look_ahead,
+                             .delay_after = settings->delay_after,
                              .early = settings->early && setup->world->info.services > 0,
                              .stated_cap_bytes = settings->workspace_bytes};
   setup->plan = &engine->plan;

@@ -61,31 +61,54 @@ muon_status muon_gradient_ready(muon_optimizer *optimizer, int64_t piece,
   return after_step(optimizer, muon_stepper_hand_over(&engine->stepper, piece, gradient, stream));
 }
 
-static muon_status lend(muon_engine *engine, const char *call, int64_t piece,
-                        const muon_tensor *weight, const muon_tensor *momentum) {
-  MUON_REQUIRE(weight || momentum, "%s: the tensor is NULL", call);
+static muon_status find_lent(const muon_engine *engine, const char *call, int64_t piece,
+                             muon_lent *lent) {
   MUON_TRY(check_piece(&engine->plan, piece));
   MUON_CHECK(engine->stepper.stage != MUON_STEP_OPEN, MUON_ERROR_STATE,
              "%s: a step is open; finish it first", call);
-  const muon_entry *entry = muon_plan_entry(&engine->plan, piece);
-  MUON_REQUIRE(!momentum || entry->momentum_held,
-               "parameter '%s': its holders do not keep its momentum", entry->parameter.name);
-  muon_lent lent = engine->state.lent[piece];
-  *(weight ? &lent.weight : &lent.momentum) = weight ? *weight : *momentum;
-  MUON_TRY(muon_lent_check(&entry->parameter, &engine->plan.pieces[piece].box, &lent));
+  *lent = engine->state.lent[piece];
+  return MUON_OK;
+}
+
+static muon_status lend(muon_engine *engine, int64_t piece, muon_lent lent) {
+  MUON_TRY(muon_lent_check(&muon_plan_entry(&engine->plan, piece)->parameter,
+                           &engine->plan.pieces[piece].box, &lent));
   engine->state.lent[piece] = lent;
   return MUON_OK;
 }
 
 muon_status muon_piece_move(muon_optimizer *optimizer, int64_t piece, const muon_tensor *weight) {
   MUON_HOLD(muon_optimizer_world(optimizer));
-  return lend(optimizer->engine, __func__, piece, weight, NULL);
+  MUON_REQUIRE(weight, "%s: the tensor is NULL", __func__);
+  muon_lent lent;
+  MUON_TRY(find_lent(optimizer->engine, __func__, piece, &lent));
+  lent.weight = *weight;
+  return lend(optimizer->engine, piece, lent);
 }
 
 muon_status muon_momentum_move(muon_optimizer *optimizer, int64_t piece,
                                const muon_tensor *momentum) {
   MUON_HOLD(muon_optimizer_world(optimizer));
-  return lend(optimizer->engine, __func__, piece, NULL, momentum);
+  MUON_REQUIRE(momentum, "%s: the tensor is NULL", __func__);
+  muon_lent lent;
+  MUON_TRY(find_lent(optimizer->engine, __func__, piece, &lent));
+  const muon_entry *entry = muon_plan_entry(&optimizer->engine->plan, piece);
+  MUON_REQUIRE(entry->momentum_held, "parameter '%s': its holders do not keep its momentum",
+               entry->parameter.name);
+  lent.momentum = *momentum;
+  return lend(optimizer->engine, piece, lent);
+}
+
+muon_status muon_second_moment_move(muon_optimizer *optimizer, int64_t piece,
+                                    float *second_moment) {
+  MUON_HOLD(muon_optimizer_world(optimizer));
+  muon_lent lent;
+  MUON_TRY(find_lent(optimizer->engine, __func__, piece, &lent));
+  const muon_entry *entry = muon_plan_entry(&optimizer->engine->plan, piece);
+  MUON_REQUIRE(entry->second_moment_held,
+               "parameter '%s': its holders do not keep its second moment", entry->parameter.name);
+  lent.second_moment = second_moment;
+  return lend(optimizer->engine, piece, lent);
 }
 
 static muon_status check_rounding(const muon_plan *plan, const muon_rounding *item) {

@@ -61,7 +61,7 @@ static muon_status check_description(const muon_parameter *p) {
   MUON_REQUIRE((unsigned)p->weight_type <= MUON_F16, "its weight type is %d", p->weight_type);
   MUON_REQUIRE((unsigned)p->gradient_type <= MUON_F16, "its gradient type is %d", p->gradient_type);
   MUON_REQUIRE((unsigned)p->cut <= MUON_CUT_PASSIVE, "its cut is %d", p->cut);
-  MUON_REQUIRE(muon_scale_exists(p->scale), "its scale rule is %d", p->scale);
+  MUON_TRY(muon_rules_check(p));
   MUON_TRY(check_shape(p));
   MUON_TRY(check_split(p));
   if (p->cut == MUON_CUT_PASSIVE) return MUON_OK;

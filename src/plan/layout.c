@@ -80,6 +80,10 @@ static muon_status find_shards(muon_entry *entry, muon_holding *holdings, int64_
     entry->momentum_held = holdings->holds_momentum;
     MUON_CHECK(holding->holds_momentum == holdings->holds_momentum, MUON_ERROR_MISMATCH,
                "parameter '%s': only some of its pieces bring a momentum", entry->parameter.name);
+    entry->second_moment_held = holdings->holds_second_moment;
+    MUON_CHECK(holding->holds_second_moment == holdings->holds_second_moment, MUON_ERROR_MISMATCH,
+               "parameter '%s': only some of its pieces bring a second moment",
+               entry->parameter.name);
     MUON_REQUIRE(!entry->momentum_held || !entry->averaged,
                  "parameter '%s': replicas with partial gradients cannot hold its momentum; leave "
                  "it to the owners",

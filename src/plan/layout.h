@@ -11,7 +11,8 @@ typedef struct muon_holding {
   int32_t rank;
   int32_t piece; /* its index on that rank */
   muon_box box;  /* zero past the parameter's dimensions */
-  int64_t holds_momentum;
+  int32_t holds_momentum;
+  int32_t holds_second_moment;
 } muon_holding;
 
 typedef struct muon_holder {
@@ -35,7 +36,8 @@ typedef struct muon_entry {
   int32_t first_piece;  /* the lowest index that any rank gave it: its place in the forward pass */
   bool averaged;        /* partial, and some shard has replicas */
   bool momentum_held;   /* by the holders, who send the Nesterov input; never if `averaged` */
-  int64_t first_matrix; /* then by stack index, then by block */
+  bool second_moment_held; /* likewise; it travels to the owner and back */
+  int64_t first_matrix;    /* then by stack index, then by block */
   int64_t matrix_count;
 } muon_entry;
 
@@ -80,6 +82,10 @@ const muon_holder *muon_shard_holder(const muon_shard *shard, int32_t rank);
 
 static inline const muon_recipe *muon_layout_recipe(const muon_layout *layout, int64_t matrix) {
   return &layout->recipes[layout->matrices[matrix].recipe];
+}
+
+static inline const muon_entry *muon_layout_entry(const muon_layout *layout, int64_t matrix) {
+  return &layout->entries[layout->matrices[matrix].parameter];
 }
 
 /* Where a matrix lies in its parameter. */

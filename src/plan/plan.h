@@ -27,6 +27,8 @@ typedef struct muon_plan {
 
   double max_grad_norm;
   bool delay;
+  double look_ahead; /* 0 without the delay */
+  int64_t delay_after;
   bool early;         /* asked for, and there are service ranks to hand over to */
   bool gather_first;  /* owners gather every gradient before any arithmetic */
   bool averages;      /* some parameter is averaged, so its norm is known only to its owners */

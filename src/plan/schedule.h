@@ -85,6 +85,8 @@ muon_box muon_segment_slice(const muon_segment *segment, int64_t slice, int64_t 
 /* Segments start at multiples of this in a message. */
 #define MUON_WIRE_ALIGNMENT 16
 
+/* The room for a second moment that holders keep. It ends each part of a segment in a message. */
+int64_t muon_route_moment_bytes(const muon_route *route, int32_t parameter);
 /* What `elements` of a segment take in a message. A Nesterov input follows a muon_input_note. */
 int64_t muon_route_wire_bytes(const muon_route *route, int32_t parameter, muon_direction direction,
                               int64_t elements);

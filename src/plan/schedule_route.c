@@ -3,6 +3,7 @@
 #include "plan/schedule.h"
 
 #include "device/momentum.h"
+#include "plan/schema.h"
 
 #include <stdlib.h>
 
@@ -27,13 +28,25 @@ muon_dtype muon_route_wire_type(const muon_route *route, int32_t parameter,
   return route->bf16_wire && type == MUON_F32 ? MUON_BF16 : type;
 }
 
+int64_t muon_route_moment_bytes(const muon_route *route, int32_t parameter) {
+  const muon_entry *entry = &route->layout->entries[parameter];
+  int64_t bytes = 0;
+  for (int32_t b = 0; entry->second_moment_held && b < muon_parameter_blocks(&entry->parameter);
+       b++)
+    bytes = muon_max(bytes,
+                     muon_field_bytes(MUON_FIELD_SECOND_MOMENT, &entry->parameter,
+                                      muon_layout_recipe(route->layout, entry->first_matrix + b)));
+  return muon_round_up(bytes, MUON_WIRE_ALIGNMENT);
+}
+
 int64_t muon_route_wire_bytes(const muon_route *route, int32_t parameter, muon_direction direction,
                               int64_t elements) {
   const bool noted = direction == MUON_GATHER && route->layout->entries[parameter].momentum_held;
   const int64_t bytes =
       elements * muon_dtype_bytes(muon_route_wire_type(route, parameter, direction));
-  return muon_round_up(bytes, MUON_WIRE_ALIGNMENT) +
-         (noted && bytes ? (int64_t)sizeof(muon_input_note) : 0);
+  if (bytes == 0) return 0;
+  return (noted ? (int64_t)sizeof(muon_input_note) : 0) +
+         muon_round_up(bytes, MUON_WIRE_ALIGNMENT) + muon_route_moment_bytes(route, parameter);
 }
 
 bool muon_segment_moves(const muon_segment *segment, muon_direction direction) {

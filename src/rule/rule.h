@@ -1,6 +1,6 @@
-/* The update rule: what is done before a matrix is orthogonalized, and what is done at the weight
- * with the result. It is a table of small rules (rule.c), each of which fills in some factors of
- * the step. The step applies those and knows no rule by name.
+/* The update rules: what is done before a matrix is orthogonalized, and what is done at the weight
+ * with the result. docs/recipes.md has their mathematics. They are a table of small functions
+ * (rule.c), each of which fills in some factors of a matrix's step. The step's passes apply those.
  *
  * A new rule is a function and a row of the table, with any state of its own in plan/schema.c. One
  * that needs new arithmetic adds a member to muon_matrix_step and the device operation for it. */
@@ -16,20 +16,54 @@ typedef struct muon_rule_input {
   int64_t rows; /* of the matrix as stored */
   int64_t cols;
   double gradient_scale;
+  double delayed_rate; /* of a delayed update that has its own; otherwise 0 */
 } muon_rule_input;
 
-/* x is as in muon_job, and then weight = decay weight + rate orthogonalize(x). */
+/* x is as in muon_job, and then weight = decay weight - rate scale orthogonalize(x). */
 typedef struct muon_matrix_step {
   muon_momentum_rates momentum;
   float eps;
   double decay;
   double rate;
+  double scale;
+  bool cautious;         /* as in muon_region */
+  double normalize_beta; /* as in device/normalize.h; 0: the update is not normalized */
 } muon_matrix_step;
 
 muon_matrix_step muon_rules_apply(const muon_rule_input *input);
 
-bool muon_scale_exists(muon_scale scale);
-/* Refuses hyperparameters that are out of range, and names group `index`. */
+/* What the update is multiplied by as it joins the weight. */
+static inline float muon_update_factor(const muon_matrix_step *step) {
+  return (float)(-step->rate * step->scale);
+}
+
+/* Whether NorMuon's lines are the columns of the matrix as stored, and not its rows. */
+bool muon_normalizes_columns(const muon_parameter *parameter, int64_t rows, int64_t cols);
+
+/* Over a whole matrix, with W its weight and O its update. */
+typedef struct muon_ball_sums {
+  double weight;  /* W . W */
+  double product; /* W . O */
+  double update;  /* O . O */
+} muon_ball_sums;
+
+/* Completes a step under hyperball, whose factors depend on those sums. */
+void muon_hyperball_apply(muon_ball_sums sums, muon_matrix_step *step);
+
+/* The look-ahead. With D the step's rate times its update, and A = look_ahead D, the holders get
+ * D + A less the A before. Both are kept as fp16, in units of `rate`. */
+typedef struct muon_ahead {
+  double rate;
+  float update;  /* the factors of what waits: for the new update, */
+  float before;  /* and for the A before */
+  float portion; /* A's share of D + A */
+} muon_ahead;
+
+/* `last_rate` is that of the A before, or 0 if there is none. */
+muon_ahead muon_look_ahead(double look_ahead, double lr, double last_rate);
+
+/* Refuse what is out of range or does not go together. The second names group `index`. */
+muon_status muon_rules_check(const muon_parameter *parameter);
 muon_status muon_group_check(const muon_group *group, int32_t index);
 /* Equal for equal hyperparameters. */
 uint64_t muon_group_hash(const muon_group *group);

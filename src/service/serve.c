@@ -23,6 +23,8 @@ static muon_status join_call(muon_optimizer *optimizer, muon_call call, const mu
     return MUON_OK;
   case MUON_CALL_STATS:
     return muon_stats_serve(optimizer);
+  case MUON_CALL_METRICS:
+    return muon_recorder_share(&optimizer->engine->stepper.recorder);
   case MUON_CALL_SAVE:
     return muon_save_serve(state);
   case MUON_CALL_LOAD:

@@ -71,9 +71,10 @@ static muon_status move_part(mover *m, const muon_state_request *r, int64_t matr
   }
   if (m->sizing || bytes == 0) return MUON_OK;
 
-  const bool absent = r->field == MUON_FIELD_DELAYED_UPDATE && !state->delayed[r->parameter];
+  const bool live = m->writes || muon_field_is_live(r->field, state->delayed[r->parameter]);
   const muon_storage sides[] = {
-      {absent ? NULL : muon_state_field(state, r->field, matrix), muon_schema[r->field].type,
+      {live ? muon_state_field(state, r->field, matrix) : NULL,
+       muon_field_type(r->field, &state->plan->layout.entries[r->parameter].parameter),
        .area = area},
       {r->tensor.data, r->type, r->is_matrix ? NULL : &r->box, r->tensor.strides, area}};
   muon_status *status = &m->device_status;
@@ -138,11 +139,14 @@ static muon_status visit(mover *m) {
 static muon_status start_delayed_updates(muon_state *state, const muon_bytes *requests) {
   for (int64_t at = 0; at < requests->size; at += sizeof(muon_state_request)) {
     const muon_state_request *r = (const muon_state_request *)(requests->data + at);
-    if (r->field != MUON_FIELD_DELAYED_UPDATE || state->delayed[r->parameter]) continue;
-    state->delayed[r->parameter] = true;
+    if (!muon_schema[r->field].of_delay) continue;
+    muon_delayed *delayed = &state->delayed[r->parameter];
     const muon_entry *entry = &state->plan->layout.entries[r->parameter];
-    for (int64_t m = 0; m < entry->matrix_count; m++)
-      MUON_TRY(muon_state_clear(state, r->field, entry->first_matrix + m));
+    for (int64_t m = 0; !delayed->waits && m < entry->matrix_count; m++) {
+      MUON_TRY(muon_state_clear(state, MUON_FIELD_DELAYED_UPDATE, entry->first_matrix + m));
+      MUON_TRY(muon_state_clear(state, MUON_FIELD_LOOK_AHEAD, entry->first_matrix + m));
+    }
+    *delayed = (muon_delayed){true, r->delayed_rate > 0 ? r->delayed_rate : delayed->rate};
   }
   return MUON_OK;
 }

@@ -2,14 +2,21 @@
 #include "state/state.h"
 
 #include <stdlib.h>
+#include <xxhash.h>
 
 enum { FIELD_ALIGNMENT = 64 };
 
 muon_placement muon_state_placement(const muon_state *state, muon_field field, int64_t matrix) {
   const muon_layout *layout = &state->plan->layout;
-  return muon_field_placement(field,
-                              layout->entries[layout->matrices[matrix].parameter].momentum_held,
-                              state->plan->delay, muon_layout_recipe(layout, matrix));
+  return muon_field_placement(field, muon_layout_entry(layout, matrix),
+                              muon_layout_recipe(layout, matrix), state->plan->delay,
+                              state->plan->look_ahead > 0);
+}
+
+static int64_t field_bytes(const muon_state *state, muon_field field, int64_t matrix) {
+  const muon_layout *layout = &state->plan->layout;
+  return muon_field_bytes(field, &muon_layout_entry(layout, matrix)->parameter,
+                          muon_layout_recipe(layout, matrix));
 }
 
 static void divide_memory(muon_state *state) {
@@ -20,10 +27,10 @@ static void divide_memory(muon_state *state) {
     for (muon_field field = 0; field < MUON_FIELD_COUNT; field++) {
       if (muon_state_placement(state, field, route->units[u].matrix) != MUON_PLACEMENT_OWNERS)
         continue;
-      const int64_t bytes = muon_field_bytes(field, muon_unit_recipe(route, &route->units[u]));
-      state->fields[u][field] =
-          muon_arena_take(&arena, bytes, muon_schema[field].of_method ? 1 : FIELD_ALIGNMENT);
-      if (field == MUON_FIELD_DELAYED_UPDATE)
+      const int64_t bytes = field_bytes(state, field, route->units[u].matrix);
+      state->fields[u][field] = muon_arena_take(
+          &arena, bytes, muon_schema[field].form == MUON_OF_METHOD ? 1 : FIELD_ALIGNMENT);
+      if (muon_schema[field].of_delay)
         state->delayed_bytes += muon_round_up(bytes, FIELD_ALIGNMENT);
     }
     arena.used = muon_round_up(arena.used, FIELD_ALIGNMENT);
@@ -37,7 +44,7 @@ muon_status muon_state_create(muon_state *state, const muon_piece *pieces) {
   MUON_NEW(state->fields, plan->matrices.unit_count);
   MUON_NEW(state->delayed, plan->layout.entry_count);
   for (int64_t i = 0; i < plan->piece_count; i++)
-    state->lent[i] = (muon_lent){pieces[i].weight, pieces[i].momentum};
+    state->lent[i] = (muon_lent){pieces[i].weight, pieces[i].momentum, pieces[i].second_moment};
   divide_memory(state);
   MUON_TRY(muon_queue_allocate(state->queue, MUON_SPACE_DEVICE, state->bytes, &state->memory));
   divide_memory(state);
@@ -70,21 +77,50 @@ void *muon_state_field(const muon_state *state, muon_field field, int64_t matrix
 }
 
 muon_status muon_state_clear(const muon_state *state, muon_field field, int64_t matrix) {
-  return muon_queue_clear(
-      state->queue, muon_state_field(state, field, matrix),
-      muon_field_bytes(field, muon_layout_recipe(&state->plan->layout, matrix)));
+  return muon_queue_clear(state->queue, muon_state_field(state, field, matrix),
+                          field_bytes(state, field, matrix));
 }
 
 muon_storage muon_state_momentum(const muon_state *state, int64_t piece) {
   const muon_tensor *momentum = &state->lent[piece].momentum;
-  return (muon_storage){momentum->data, MUON_F32, &state->plan->pieces[piece].box,
-                        momentum->strides};
+  return (muon_storage){momentum->data,
+                        muon_plan_entry(state->plan, piece)->parameter.momentum_type,
+                        &state->plan->pieces[piece].box, momentum->strides};
+}
+
+int64_t muon_state_moment_matrices(const muon_state *state, int64_t piece, int64_t *first) {
+  const muon_entry *entry = muon_plan_entry(state->plan, piece);
+  const muon_box *box = &state->plan->pieces[piece].box;
+  const int64_t length = entry->parameter.shape[0];
+  *first = entry->first_matrix + entry->matrix_count * box->offset[0] / muon_max(length, 1);
+  const bool lends = entry->second_moment_held && state->lent[piece].second_moment &&
+                     state->plan->pieces[piece].shard;
+  return *first + (lends ? entry->matrix_count * box->extent[0] / length : 0);
+}
+
+float *muon_state_second_moment(const muon_state *state, int64_t piece, int64_t matrix) {
+  const muon_layout *layout = &state->plan->layout;
+  const muon_matrix *m = &layout->matrices[matrix];
+  const int32_t blocks = muon_parameter_blocks(&layout->entries[m->parameter].parameter);
+  int64_t first = 0;
+  muon_state_moment_matrices(state, piece, &first);
+  return state->lent[piece].second_moment +
+         (matrix - first) / blocks * muon_lines_before(layout, m->parameter, blocks) +
+         muon_lines_before(layout, m->parameter, m->block);
+}
+
+uint64_t muon_state_key(const muon_state *state, const muon_entry *entry, uint64_t stream) {
+  const uint64_t words[] = {entry->name_hash, (uint64_t)state->progress.steps, stream};
+  return XXH3_64bits_withSeed(words, sizeof words, state->progress.seed);
 }
 
 muon_status muon_state_check_lent(const muon_state *state, int64_t piece) {
   const muon_entry *entry = muon_plan_entry(state->plan, piece);
   MUON_REQUIRE(!entry->momentum_held || state->lent[piece].momentum.data,
                "parameter '%s': its holders keep its momentum, but none is lent",
+               entry->parameter.name);
+  MUON_REQUIRE(!entry->second_moment_held || state->lent[piece].second_moment,
+               "parameter '%s': its holders keep its second moment, but none is lent",
                entry->parameter.name);
   return MUON_OK;
 }

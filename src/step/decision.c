@@ -2,7 +2,10 @@
  * which a parameter's holders contribute with weights that add up to zero. The hash is 0 if they
  * all pass the same, and then each holder simply uses what it passed. A parameter whose status has
  * changed for other ranks is appended to the summary by its first holder. Only if the hash is not 0
- * does a second agreement go through every parameter, to find what differs. */
+ * does a second agreement go through every parameter, to find what differs.
+ *
+ * With a look-ahead, owners need the rates too, which a schedule changes at every step. Few are
+ * distinct, so the summary says what each of those has become. */
 #include "step/decision.h"
 
 #include <float.h>
@@ -15,6 +18,13 @@ typedef struct change {
   muon_parameter_status status;
 } change;
 
+enum { MOST_RATES = 12 };
+
+typedef struct rate_change {
+  double from;
+  double to;
+} rate_change;
+
 typedef struct step_summary {
   double squares; /* of the gradients that need no averaging, each element once */
   double loss_scale;
@@ -23,6 +33,9 @@ typedef struct step_summary {
   bool skip;
   bool not_finite;
   bool changed_early;
+  bool rates_unclear; /* there are too many, or one has become two */
+  int32_t rate_count;
+  rate_change rates[MOST_RATES];
   change changes[];
 } step_summary;
 
@@ -157,6 +170,18 @@ static uint64_t weighted_checksum(const muon_decision *d, int64_t i) {
          zero_sum_weight(piece->replica, piece->shard->holder_count);
 }
 
+static int32_t find_rate(const step_summary *s, double from) {
+  int32_t i = 0;
+  while (i < s->rate_count && s->rates[i].from != from) i++;
+  return i;
+}
+
+static void add_rate(step_summary *s, rate_change rate) {
+  const int32_t i = find_rate(s, rate.from);
+  if (i == s->rate_count && i < MOST_RATES) s->rates[s->rate_count++] = rate;
+  s->rates_unclear |= i == MOST_RATES || s->rates[i].to != rate.to;
+}
+
 muon_status muon_decision_summarize(muon_decision *d) {
   const muon_plan *plan = d->state->plan;
   step_summary *s = (step_summary *)d->payload.data;
@@ -182,9 +207,12 @@ muon_status muon_decision_summarize(muon_decision *d) {
         (entry->name_hash | 1) *
         (weighted_checksum(d, i) + passed * zero_sum_weight(holder, entry->holder_count));
     const muon_parameter_status *known = &d->parameters[piece->parameter];
-    if (holder > 0 ||
-        (now.active == known->active && muon_groups_same_for_owners(&now.group, &known->group)))
+    if (holder > 0) continue;
+    if (now.active == known->active && muon_groups_same_for_owners(&now.group, &known->group)) {
+      if (plan->look_ahead > 0 && entry->matrix_count > 0)
+        add_rate(s, (rate_change){known->group.lr, now.group.lr});
       continue;
+    }
     s->changes[changes++] = (change){piece->parameter, now};
     d->payload.size += sizeof(change);
   }
@@ -200,6 +228,8 @@ static muon_status fold_summaries(muon_bytes *total, const muon_bytes *part) {
   sum->skip |= other->skip;
   sum->not_finite |= other->not_finite;
   sum->changed_early |= other->changed_early;
+  sum->rates_unclear |= other->rates_unclear;
+  for (int32_t i = 0; i < other->rate_count; i++) add_rate(sum, other->rates[i]);
   return muon_bytes_append(total, other->changes, part->size - (int64_t)sizeof *other);
 }
 
@@ -271,8 +301,12 @@ static muon_status agree_in_detail(muon_decision *d, bool skipped) {
 
 static void take_changes(muon_decision *d, const muon_bytes *summary) {
   const muon_plan *plan = d->state->plan;
-  const change *c = ((const step_summary *)summary->data)->changes;
-  for (; (const char *)c < summary->data + summary->size; c++)
+  const step_summary *s = (const step_summary *)summary->data;
+  for (int64_t e = 0; s->rate_count > 0 && e < plan->layout.entry_count; e++) {
+    const int32_t i = find_rate(s, d->parameters[e].group.lr);
+    if (i < s->rate_count) d->parameters[e].group.lr = s->rates[i].to;
+  }
+  for (const change *c = s->changes; (const char *)c < summary->data + summary->size; c++)
     d->parameters[c->parameter] = c->status;
   for (int64_t i = 0; i < plan->piece_count; i++) {
     if (plan->pieces[i].shard) d->parameters[plan->pieces[i].parameter].group = d->pieces[i].group;
@@ -298,11 +332,15 @@ muon_status muon_decision_reach(muon_decision *d, const muon_bytes *summary) {
     d->parameters[e].uneven = false;
   d->uneven = false;
   d->told_to_skip = s.skip;
-  if (!s.skip && (s.difference || s.changed_early)) {
+  if (!s.skip && (s.difference || s.changed_early || s.rates_unclear)) {
     MUON_TRY(agree_in_detail(d, skipped));
   } else if (!s.skip) {
     take_changes(d, summary);
   }
+  /* Updates that wait, as after a load, have started the delay already. */
+  d->delays = plan->delay && d->state->progress.steps >= plan->delay_after;
+  for (int64_t e = 0; plan->delay && !d->delays && e < plan->layout.entry_count; e++)
+    d->delays = d->state->delayed[e].waits;
   d->loss_scale = s.loss_scale;
   d->squares = s.squares;
   settle(d, s.squares);
@@ -337,7 +375,26 @@ muon_matrix_step muon_decision_step(const muon_decision *d, int64_t matrix) {
   const muon_layout *layout = &d->state->plan->layout;
   const int32_t parameter = layout->matrices[matrix].parameter;
   const muon_recipe *recipe = muon_layout_recipe(layout, matrix);
-  return muon_rules_apply(&(muon_rule_input){&layout->entries[parameter].parameter,
-                                             &d->parameters[parameter].group, recipe->rows,
-                                             recipe->cols, d->verdict.gradient_scale});
+  const muon_entry *entry = &layout->entries[parameter];
+  muon_matrix_step step = muon_rules_apply(&(muon_rule_input){
+      &entry->parameter, &d->parameters[parameter].group, recipe->rows, recipe->cols,
+      d->verdict.gradient_scale, d->state->delayed[parameter].rate});
+  /* Weights and the wire have the streams from 0 up. */
+  if (step.momentum.in_bf16)
+    step.momentum.key = muon_state_key(d->state, entry, ~(uint64_t)(matrix - entry->first_matrix));
+  return step;
+}
+
+muon_move muon_decision_weight_move(const muon_decision *d, const muon_segment *segment,
+                                    const muon_matrix_step *step) {
+  const muon_entry *entry = &d->state->plan->layout.entries[segment->parameter];
+  const muon_tensor *weight = &d->state->lent[segment->piece].weight;
+  const bool rounded = entry->parameter.weight_type != MUON_F32;
+  return (muon_move){
+      .to = {weight->data, entry->parameter.weight_type, &segment->shard->box, weight->strides},
+      .from_scale = muon_update_factor(step),
+      .to_scale = (float)step->decay,
+      .keyed_shape = rounded ? entry->parameter.shape : NULL,
+      .key = rounded ? muon_state_key(d->state, entry, 0) : 0,
+      .cautious = step->cautious};
 }

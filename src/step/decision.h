@@ -18,9 +18,10 @@ typedef struct muon_piece_input {
 
 /* What every rank knows of a parameter. It lasts between steps, so that only changes are sent. */
 typedef struct muon_parameter_status {
-  muon_group group; /* lr and weight_decay are up to date only on its holders */
-  bool active;      /* it has a gradient */
-  bool uneven;      /* its reduced replicas' gradients are not the same bits */
+  muon_group
+      group; /* weight_decay is up to date only on its holders, and so is lr without a look-ahead */
+  bool active; /* it has a gradient */
+  bool uneven; /* its reduced replicas' gradients are not the same bits */
 } muon_parameter_status;
 
 typedef struct muon_decision {
@@ -32,6 +33,7 @@ typedef struct muon_decision {
   muon_verdict verdict;
   bool told_to_skip;
   bool uneven; /* some parameter is */
+  bool delays; /* the step applies the updates that wait, and leaves its own waiting */
   double loss_scale;
   double squares; /* of the gradients that need no averaging */
 } muon_decision;
@@ -69,7 +71,15 @@ static inline muon_storage muon_decision_gradient(const muon_decision *d, int64_
                         &plan->pieces[piece].box, tensor->strides};
 }
 
+/* Whether the step moves a parameter's weight. */
+static inline bool muon_decision_applies(const muon_decision *d, int32_t parameter) {
+  return d->delays ? d->state->delayed[parameter].waits : d->parameters[parameter].active;
+}
+
 /* What the rules make of the decision, for one matrix. */
 muon_matrix_step muon_decision_step(const muon_decision *d, int64_t matrix);
+/* The move, less its source, by which one of this rank's segments takes that step. */
+muon_move muon_decision_weight_move(const muon_decision *d, const muon_segment *segment,
+                                    const muon_matrix_step *step);
 
 #endif

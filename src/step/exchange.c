@@ -2,8 +2,6 @@
  * unpacked when it has arrived. See exchange.h. */
 #include "step/exchange.h"
 
-#include <xxhash.h>
-
 typedef struct muon_cursor cursor;
 
 typedef struct transfer {
@@ -63,19 +61,9 @@ static bool takes_part(const transfer *t, const muon_segment *segment) {
   const bool active = t->decision->parameters[segment->parameter].active;
   if (!muon_segment_moves(segment, t->direction)) return false;
   if (t->route->passive) return active;
-  if (t->direction == MUON_SCATTER)
-    return plan->delay ? t->state->delayed[segment->parameter] : active;
+  if (t->direction == MUON_SCATTER) return muon_decision_applies(t->decision, segment->parameter);
   if (carries_input(t, segment)) return t->exchange->gathering != MUON_GATHER_GRADIENTS && active;
   return t->exchange->gathering != MUON_GATHER_INPUTS && (plan->early || active);
-}
-
-/* `stream` is 0 for weights, and tells the senders apart on the wire. */
-static void round_stochastically(const transfer *t, const muon_segment *segment, uint64_t stream,
-                                 muon_move *move) {
-  const muon_entry *entry = entry_of(t, segment);
-  const uint64_t words[] = {entry->name_hash, (uint64_t)t->state->progress.steps, stream};
-  move->keyed_shape = entry->parameter.shape;
-  move->key = XXH3_64bits_withSeed(words, sizeof words, t->state->progress.seed);
 }
 
 /* What this rank has to give: a holder's gradient, or an owner's result. */
@@ -89,8 +77,8 @@ static muon_storage source_of(const transfer *t, const muon_segment *segment) {
   return store;
 }
 
-/* What becomes of the data at its destination: it joins a sum, replaces a gradient or moves a
- * weight. */
+/* What becomes of the data at its destination: it joins a sum, replaces a gradient, moves a
+ * weight or waits for hyperball. */
 static muon_move delivery_of(const transfer *t, const muon_segment *segment) {
   const muon_entry *entry = entry_of(t, segment);
   if (t->direction == MUON_GATHER) {
@@ -102,14 +90,10 @@ static muon_move delivery_of(const transfer *t, const muon_segment *segment) {
   if (t->route->passive)
     return (muon_move){.to = muon_decision_gradient(t->decision, segment->piece), .from_scale = 1};
 
-  const muon_tensor *weight = &t->state->lent[segment->piece].weight;
+  void *held = t->exchange->workspace->held_updates[segment->piece];
+  if (held) return (muon_move){.to = {held, MUON_F16, &segment->shard->box}, .from_scale = 1};
   const muon_matrix_step step = muon_decision_step(t->decision, segment->serial);
-  muon_move move = {
-      .to = {weight->data, entry->parameter.weight_type, &segment->shard->box, weight->strides},
-      .from_scale = (float)step.rate,
-      .to_scale = (float)step.decay};
-  if (move.to.type != MUON_F32) round_stochastically(t, segment, 0, &move);
-  return move;
+  return muon_decision_weight_move(t->decision, segment, &step);
 }
 
 static muon_storage wire_at(const transfer *t, const muon_segment *segment, char *data) {
@@ -161,18 +145,40 @@ static muon_status pack_inputs(const transfer *t, muon_momentum_stage stage) {
   return muon_queue_flush(t->state->queue);
 }
 
+/* Copies a second moment that holders keep to or from a segment's part of a message, which stops
+ * at `end`. */
+static void carry_second_moment(const transfer *t, const muon_segment *segment, char *end,
+                                bool send) {
+  const muon_entry *entry = entry_of(t, segment);
+  if (!entry->second_moment_held) return;
+  const bool on_holder = send == (t->direction == MUON_GATHER);
+  float *own = on_holder ? muon_state_second_moment(t->state, segment->piece, segment->serial)
+                         : muon_workspace_second_moment(t->exchange->workspace, segment->unit);
+  void *wire = end - muon_route_moment_bytes(t->route, segment->parameter);
+  const muon_area area =
+      muon_field_area(MUON_FIELD_SECOND_MOMENT, t->route->layout, segment->serial);
+  muon_queue_add(
+      t->state->queue, &area, &area.bounds,
+      &(muon_move){.from = {send ? own : wire}, .to = {send ? wire : own}, .from_scale = 1});
+}
+
 static int64_t pack(const transfer *t, const muon_segment *segment, char *data) {
+  const int64_t bytes = expect(t, segment);
+  if (bytes == 0) return 0;
+  carry_second_moment(t, segment, data + bytes, true);
   if (carries_input(t, segment)) {
-    const int64_t bytes = expect(t, segment);
-    if (bytes > 0) muon_queue_zero(t->state->queue, data, sizeof(muon_input_note) / sizeof(float));
+    muon_queue_zero(t->state->queue, data, sizeof(muon_input_note) / sizeof(float));
     return bytes;
   }
   muon_move move = {
       .from = source_of(t, segment), .to = wire_at(t, segment, data), .from_scale = 1};
   if (t->direction == MUON_GATHER && move.to.type != move.from.type) {
-    round_stochastically(t, segment, 1 + (uint64_t)t->route->rank, &move);
+    /* Each sender rounds otherwise, so that the errors average out. */
+    move.keyed_shape = entry_of(t, segment)->parameter.shape;
+    move.key = muon_state_key(t->state, entry_of(t, segment), 1 + (uint64_t)t->route->rank);
   }
-  return wire_bytes(t, segment, queue(t, segment, &move));
+  queue(t, segment, &move);
+  return bytes;
 }
 
 /* Lists one side's messages from `data` on, packs them if they are sent, and returns their bytes.
@@ -269,7 +275,9 @@ static muon_status unpack(const transfer *t) {
     }
     move.from = local ? source_of(t, segment) : wire_at(t, segment, data);
     const int64_t elements = queue(t, segment, &move);
-    if (!local) offset += wire_bytes(t, segment, elements);
+    if (local || elements == 0) continue;
+    offset += wire_bytes(t, segment, elements);
+    carry_second_moment(t, segment, t->slot->data + offset, false);
   }
   return muon_queue_flush(t->state->queue);
 }

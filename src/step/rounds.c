@@ -2,6 +2,8 @@
  * its momentum where they lie. */
 #include "step/rounds.h"
 
+#include "step/delay.h"
+
 #include <stdlib.h>
 
 muon_status muon_rounds_create(muon_rounds *rounds) {
@@ -13,6 +15,7 @@ muon_status muon_rounds_create(muon_rounds *rounds) {
   rounds->most_batches = muon_min(units, route->layout->recipe_count);
   for (muon_round_batches *open = rounds->open; open < rounds->open + 2; open++) {
     MUON_NEW(open->jobs, units);
+    MUON_NEW(open->normalizations, units);
     MUON_NEW(open->batches, rounds->most_batches);
     MUON_TRY(muon_queue_allocate(queue, MUON_SPACE_PINNED, units * (int64_t)sizeof *open->flags,
                                  &open->flags));
@@ -29,6 +32,7 @@ void muon_rounds_destroy(muon_rounds *rounds) {
       queue->device->table->event_destroy(queue->device, open->batches[i].event);
     muon_queue_release(queue, MUON_SPACE_PINNED, open->flags);
     free(open->jobs);
+    free(open->normalizations);
     free(open->batches);
   }
 }
@@ -62,24 +66,47 @@ static void make_direct(const muon_decision *d, const muon_unit *unit, muon_job 
                                    : view_in(&piece->box, unit, &gradient->tensor,
                                              entry->parameter.gradient_type);
   if (entry->momentum_held) {
-    const muon_view momentum = view_in(&piece->box, unit, &lent->momentum, MUON_F32);
+    const muon_view momentum = view_in(&piece->box, unit, &lent->momentum, job->momentum_type);
     job->momentum = momentum.data;
     job->momentum_row_stride = momentum.row_stride;
     job->momentum_col_stride = momentum.col_stride;
   }
-  /* The method can move the weight itself if no other rank and no later step needs the update. */
-  const muon_recipe *recipe = muon_unit_recipe(&plan->matrices, unit);
-  if (plan->delay || piece->shard->holder_count > 1 || !muon_recipe_can_apply(recipe)) return;
-  const muon_view weight = view_in(&piece->box, unit, &lent->weight, entry->parameter.weight_type);
-  if (fits_cublas(&weight, recipe->cols)) job->weight = weight;
 }
 
-static muon_job job_of(const muon_rounds *rounds, int32_t index) {
+/* An update that no other rank and no later step needs can do without the scatter: NorMuon's pass
+ * or the method's last product moves the weight, or the method writes it where hyperball wants it.
+ */
+static void take_shortcut(const muon_rounds *rounds, int32_t index, const muon_matrix_step *step,
+                          muon_job *job, muon_normalization *normalization) {
+  const muon_state *state = rounds->decision->state;
+  const muon_unit *unit = &state->plan->matrices.units[index];
+  const muon_local_piece *piece = &state->plan->pieces[unit->direct_piece];
+  const muon_recipe *recipe = muon_unit_recipe(&state->plan->matrices, unit);
+  const muon_view weight =
+      view_in(&piece->box, unit, &state->lent[unit->direct_piece].weight,
+              muon_plan_entry(state->plan, unit->direct_piece)->parameter.weight_type);
+  void *held = rounds->workspace->held_updates[unit->direct_piece];
+  if (state->plan->delay || piece->shard->holder_count > 1 || step->cautious) return;
+  if (!held && !normalization) {
+    /* This one changes the last bits, so a first step that is recorded unasked takes it too. */
+    if (!rounds->recorder->asked && muon_recipe_can_apply(recipe) &&
+        fits_cublas(&weight, recipe->cols))
+      job->weight = weight;
+  } else if (!rounds->recorder->on && (held ? !normalization : weight.type == MUON_F32)) {
+    if (held) job->update = view_in(&piece->box, unit, &(muon_tensor){held}, MUON_F16);
+    if (normalization) normalization->weight = weight;
+    rounds->workspace->matrices[index].applied = true;
+  }
+}
+
+static muon_job job_of(const muon_rounds *rounds, int32_t index, muon_round_batches *open) {
   const muon_state *state = rounds->decision->state;
   const muon_route *route = &state->plan->matrices;
   const muon_unit *unit = &route->units[index];
   const muon_unit_buffers *buffers = &rounds->workspace->matrices[index];
   const muon_matrix_step step = muon_decision_step(rounds->decision, unit->matrix);
+  const muon_parameter *parameter = &route->layout->entries[unit->parameter].parameter;
+  const int64_t rows = muon_unit_recipe(route, unit)->rows;
   const int64_t cols = muon_unit_recipe(route, unit)->cols;
   muon_job job = {.gradient = {buffers->sum, MUON_F32, cols, 1},
                   .gradient_scale = step.momentum.gradient_scale,
@@ -88,12 +115,27 @@ static muon_job job_of(const muon_rounds *rounds, int32_t index) {
                   .eps = step.eps,
                   .nesterov = step.momentum.nesterov,
                   .momentum = state->fields[index][MUON_FIELD_MOMENTUM],
+                  .momentum_type = parameter->momentum_type,
+                  .momentum_key = step.momentum.key,
                   .state = state->fields[index][MUON_FIELD_BASIS],
                   .update = {buffers->result, MUON_F16, cols, 1},
                   .decay = (float)step.decay,
-                  .rate = (float)step.rate};
+                  .rate = muon_update_factor(&step)};
+  muon_normalization *normalization =
+      step.normalize_beta > 0 ? &open->normalizations[open->normalization_count++] : NULL;
+  if (normalization)
+    *normalization = (muon_normalization){rows,
+                                          cols,
+                                          job.update,
+                                          muon_normalizes_columns(parameter, rows, cols),
+                                          (float)step.normalize_beta,
+                                          (float)(1 - step.normalize_beta),
+                                          muon_workspace_second_moment(rounds->workspace, index),
+                                          .decay = job.decay,
+                                          .rate = job.rate};
   if (unit->direct_piece >= 0) {
     make_direct(rounds->decision, unit, &job);
+    take_shortcut(rounds, index, &step, &job, normalization);
   } else if (!job.momentum) { /* its holders have sent x */
     job.gradient_scale = 1;
     job.moving = &rounds->workspace->moving[index];
@@ -106,8 +148,10 @@ static void list_batches(muon_rounds *rounds, int32_t round, muon_round_batches 
   muon_batch *batch = NULL;
   int64_t jobs = 0;
   open->count = 0;
+  open->normalization_count = 0;
   for (int64_t i = route->order_start[round]; i < route->order_start[round + 1]; i++) {
     const muon_unit *unit = &route->units[route->order[i]];
+    rounds->workspace->matrices[route->order[i]].applied = false;
     if (!rounds->decision->parameters[unit->parameter].active) continue;
     const muon_recipe *recipe = muon_unit_recipe(route, unit);
     if (!batch || batch->recipe != recipe) {
@@ -118,7 +162,7 @@ static void list_batches(muon_rounds *rounds, int32_t round, muon_round_batches 
                             .flags = &open->flags[jobs],
                             .event = batch->event};
     }
-    open->jobs[jobs++] = job_of(rounds, route->order[i]);
+    open->jobs[jobs++] = job_of(rounds, route->order[i], open);
     batch->count++;
   }
 }
@@ -137,7 +181,7 @@ static void settle_weights(muon_rounds *rounds, int32_t round, const muon_round_
   for (int64_t i = route->order_start[round]; i < route->order_start[round + 1]; i++) {
     const bool active =
         rounds->decision->parameters[route->units[route->order[i]].parameter].active;
-    rounds->workspace->matrices[route->order[i]].applied = active && (job++)->weight.data;
+    rounds->workspace->matrices[route->order[i]].applied |= active && (job++)->weight.data;
   }
 }
 
@@ -146,6 +190,7 @@ muon_status muon_round_start(muon_rounds *rounds, int32_t round) {
   muon_timeline *timeline = rounds->decision->timeline;
   muon_round_batches *open = &rounds->open[round % 2];
   muon_phase_enter(timeline, MUON_PHASE_ORTHOGONALIZE);
+  MUON_TRY(muon_recorder_round(rounds->recorder, round, false));
   list_batches(rounds, round, open);
   settle_weights(rounds, round, open);
   int64_t used = rounds->workspace->update_bytes[round];
@@ -170,5 +215,8 @@ muon_status muon_round_finish(muon_rounds *rounds, int32_t round) {
   }
   timeline->counters.redone += outcome.redone;
   timeline->counters.dropped += outcome.dropped;
-  return MUON_OK;
+  MUON_TRY(queue->device->table->normalize(queue->device, open->normalizations,
+                                           open->normalization_count));
+  MUON_TRY(muon_recorder_round(rounds->recorder, round, true));
+  return muon_delay_look_ahead(rounds->decision, round);
 }

@@ -2,8 +2,8 @@
 #ifndef MUON_ROUNDS_H
 #define MUON_ROUNDS_H
 
-#include "step/decision.h"
-#include "step/workspace.h"
+#include "device/normalize.h"
+#include "step/recorder.h"
 
 /* The batches of a round that has started and not finished. */
 typedef struct muon_round_batches {
@@ -11,16 +11,19 @@ typedef struct muon_round_batches {
   int32_t count;
   muon_job *jobs;
   int32_t *flags;
+  muon_normalization *normalizations;
+  int64_t normalization_count;
 } muon_round_batches;
 
 typedef struct muon_rounds {
   const muon_decision *decision;
   muon_workspace *workspace;
+  const muon_recorder *recorder;
   muon_round_batches open[2];
   int64_t most_batches;
 } muon_rounds;
 
-/* The first two members are set. */
+/* The first three members are set. */
 muon_status muon_rounds_create(muon_rounds *rounds);
 void muon_rounds_destroy(muon_rounds *rounds);
 

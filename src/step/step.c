@@ -1,11 +1,18 @@
 /* The order of a step's parts. See step.h. */
 #include "step/step.h"
 
+#include "step/delay.h"
+
 muon_status muon_stepper_create(muon_state *state, const muon_link *link, muon_timeline *timeline,
                                 muon_stepper *s) {
   const muon_plan *plan = state->plan;
-  *s = (muon_stepper){state, timeline, .decision = {state, timeline}, .workspace = {state},
-                      .rounds = {&s->decision, &s->workspace}};
+  *s = (muon_stepper){state,
+                      timeline,
+                      .decision = {state, timeline},
+                      .workspace = {state},
+                      .rounds = {&s->decision, &s->workspace, &s->recorder},
+                      .recorder = {&s->decision, &s->workspace},
+                      .hyperball = {&s->decision, &s->workspace}};
   MUON_TRY(muon_decision_create(&s->decision));
   MUON_TRY(muon_workspace_create(&s->workspace));
   s->matrices =
@@ -13,12 +20,16 @@ muon_status muon_stepper_create(muon_state *state, const muon_link *link, muon_t
   s->passive =
       (muon_exchange){&plan->passive, s->workspace.passive, &s->decision, &s->workspace, link};
   MUON_TRY(muon_rounds_create(&s->rounds));
+  MUON_TRY(muon_recorder_create(&s->recorder));
+  MUON_TRY(muon_hyperball_create(&s->hyperball));
   return muon_replicas_reserve(state, &s->relay);
 }
 
 void muon_stepper_destroy(muon_stepper *s) {
   if (!s->state) return;
   muon_relay_close(&s->relay, s->state->channel.world);
+  muon_hyperball_destroy(&s->hyperball);
+  muon_recorder_destroy(&s->recorder);
   muon_rounds_destroy(&s->rounds);
   muon_workspace_destroy(&s->workspace);
   muon_decision_destroy(&s->decision);
@@ -101,6 +112,7 @@ static muon_status set_out(muon_stepper *s) {
   const muon_queue *queue = s->state->queue;
   const bool pending = muon_decision_pending(&s->decision);
   const bool gathered = plan->early || (pending && plan->gather_first);
+  MUON_TRY(muon_recorder_begin(&s->recorder));
   MUON_TRY(muon_replicas_equalize(&s->decision, &s->relay, false));
   if (pending)
     MUON_TRY(muon_queue_clear(queue, queue->tallies + plan->piece_count, sizeof(muon_tally)));
@@ -117,12 +129,21 @@ static muon_status set_out(muon_stepper *s) {
   return plan->gather_first ? gather_all(s) : muon_gather(&s->matrices, 0);
 }
 
+static muon_status apply_all(muon_stepper *s) {
+  const int32_t rounds = s->matrices.route->rounds;
+  MUON_TRY(muon_scatter(&s->matrices, rounds, rounds));
+  return muon_hyperball_finish(&s->hyperball);
+}
+
 /* Whenever the host waits, for a transfer or for failure flags, later arithmetic is queued already.
  */
 static muon_status run_rounds(muon_stepper *s) {
   const muon_plan *plan = s->state->plan;
   const int32_t rounds = plan->matrices.rounds;
-  if (plan->delay) MUON_TRY(muon_scatter(&s->matrices, rounds, rounds));
+  if (s->decision.delays) {
+    MUON_TRY(muon_delay_take_back(&s->decision));
+    MUON_TRY(apply_all(s));
+  }
   for (int32_t round = 0; round <= rounds; round++) {
     if (round < rounds) {
       MUON_TRY(muon_gather(&s->matrices, round + 1));
@@ -133,18 +154,18 @@ static muon_status run_rounds(muon_stepper *s) {
       MUON_TRY(muon_scatter(&s->matrices, round, round - 1));
     }
   }
-  MUON_TRY(muon_scatter(&s->matrices, rounds, rounds));
-  for (int64_t e = 0; plan->delay && e < plan->layout.entry_count; e++)
-    s->state->delayed[e] =
-        s->decision.parameters[e].active && plan->layout.entries[e].matrix_count > 0;
+  if (!s->decision.delays) MUON_TRY(apply_all(s));
+  muon_delay_note(&s->decision);
   return muon_replicas_equalize(&s->decision, &s->relay, true);
 }
 
 static muon_status begin(muon_stepper *s, const muon_bytes *summary) {
   s->state->channel.world->watch.in_step = true;
   MUON_TRY(muon_decision_reach(&s->decision, summary));
+  s->recorder.on = false;
   if (s->decision.verdict.skipped) return MUON_OK;
   if (s->decision.uneven) MUON_TRY(muon_replicas_compare(&s->decision));
+  MUON_TRY(muon_hyperball_check(&s->hyperball));
   return fault(s, set_out(s));
 }
 

@@ -9,6 +9,7 @@
 #define MUON_STEP_H
 
 #include "step/exchange.h"
+#include "step/hyperball.h"
 #include "step/replicas.h"
 #include "step/rounds.h"
 
@@ -20,6 +21,8 @@ typedef struct muon_stepper {
   muon_exchange matrices;
   muon_exchange passive;
   muon_rounds rounds;
+  muon_recorder recorder;
+  muon_hyperball hyperball;
   muon_relay relay;
   enum { MUON_STEP_NONE, MUON_STEP_ANNOUNCED, MUON_STEP_GATHERING, MUON_STEP_OPEN } stage;
 } muon_stepper;

@@ -13,6 +13,49 @@ static int64_t divide_whole_sums(muon_workspace *w) {
   return a.used;
 }
 
+static muon_status list_held(muon_workspace *w) {
+  const muon_route *route = &w->state->plan->matrices;
+  w->held = muon_allocate(route->segment_count[MUON_HOLDER] + route->segment_count[MUON_OWNER],
+                          sizeof(const muon_segment *));
+  if (!w->held) return MUON_ERROR_MEMORY;
+  for (int64_t u = 0; u < route->unit_count; u++) w->matrices[u].piece = -1;
+  for (muon_side side = MUON_HOLDER; side <= MUON_OWNER; side++) {
+    for (int64_t i = 0; i < route->segment_count[side]; i++) {
+      const muon_segment *segment = &route->segments[side][i];
+      if (side == MUON_OWNER && segment->peer != route->rank) continue;
+      if (side == MUON_OWNER) w->matrices[segment->unit].piece = segment->piece;
+      w->held[w->held_count++] = segment;
+    }
+  }
+  return MUON_OK;
+}
+
+static int64_t divide_held_memory(muon_workspace *w) {
+  const muon_plan *plan = w->state->plan;
+  const muon_route *route = &plan->matrices;
+  muon_arena a = {.base = w->held_memory};
+  for (int64_t u = 0; u < route->unit_count; u++) {
+    const int64_t bytes = muon_route_moment_bytes(route, route->units[u].parameter);
+    if (bytes > 0 && w->matrices[u].piece < 0)
+      w->matrices[u].second_moment = muon_arena_take(&a, bytes, 64);
+  }
+  for (int64_t i = 0; i < plan->piece_count; i++) {
+    const muon_parameter *p = &muon_plan_entry(plan, i)->parameter;
+    if (p->hyperball && plan->pieces[i].shard)
+      w->held_updates[i] =
+          muon_arena_take(&a, 2 * muon_box_elements(p->dims, &plan->pieces[i].box), MUON_ALIGNMENT);
+  }
+  return a.used;
+}
+
+float *muon_workspace_second_moment(const muon_workspace *w, int32_t unit) {
+  const muon_unit_buffers *buffers = &w->matrices[unit];
+  float *own = w->state->fields[unit][MUON_FIELD_SECOND_MOMENT];
+  if (own || buffers->second_moment) return own ? own : buffers->second_moment;
+  return muon_state_second_moment(w->state, buffers->piece,
+                                  w->state->plan->matrices.units[unit].matrix);
+}
+
 static int64_t divide_passive_round(const muon_route *route, int32_t round, char *base,
                                     muon_unit_buffers *buffers) {
   muon_arena a = {.base = base};
@@ -107,6 +150,11 @@ muon_status muon_workspace_create(muon_workspace *w) {
   w->whole_sum_bytes = divide_whole_sums(w);
   MUON_TRY(muon_queue_allocate(queue, MUON_SPACE_DEVICE, w->whole_sum_bytes, &w->whole_sums));
   divide_whole_sums(w);
+  MUON_NEW(w->held_updates, plan->piece_count);
+  MUON_TRY(list_held(w));
+  w->held_bytes = divide_held_memory(w);
+  MUON_TRY(muon_queue_allocate(queue, MUON_SPACE_DEVICE, w->held_bytes, &w->held_memory));
+  divide_held_memory(w);
 
   size_slots(w);
   w->bytes = divide_workspace(w);
@@ -131,6 +179,9 @@ void muon_workspace_destroy(muon_workspace *w) {
   }
   muon_queue_release(w->state->queue, MUON_SPACE_DEVICE, w->whole_sums);
   muon_queue_release(w->state->queue, MUON_SPACE_DEVICE, w->moving);
+  muon_queue_release(w->state->queue, MUON_SPACE_DEVICE, w->held_memory);
+  free(w->held_updates);
+  free(w->held);
   free(w->matrices);
   free(w->passive);
   free(w->update_bytes);

@@ -18,6 +18,7 @@ const char *muon_call_name(int32_t call) {
                                       [MUON_CALL_WRITE] = "muon_state_write",
                                       [MUON_CALL_PROGRESS] = "muon_progress_set",
                                       [MUON_CALL_STATS] = "muon_stats_gather",
+                                      [MUON_CALL_METRICS] = "muon_metrics_gather",
                                       [MUON_CALL_SAVE] = "muon_checkpoint_save",
                                       [MUON_CALL_LOAD] = "muon_checkpoint_load",
                                       [MUON_CALL_QK_CLIP] = "muon_qk_clip",

@@ -70,8 +70,8 @@ Test(refusal, of_damaged_files) {
       {"rm " SAVE "manifest.json && mkfifo " SAVE "manifest.json", "is not a regular file"},
       {"truncate -s 300 " SAVE "manifest.json", "manifest.json is damaged"},
       {"sed -i 's/\"steps\":3/\"steps\":2/' " SAVE "manifest.json", "its checksum is wrong"},
-      {"sed -i 's/\"version\":1/\"version\":2/' " SAVE "manifest.json",
-       "version 2, which is newer"},
+      {"sed -i 's/\"version\":2/\"version\":3/' " SAVE "manifest.json",
+       "version 3, which is newer"},
       {"echo '{}' >" SAVE "manifest.json", "is not the manifest of a muonshard checkpoint"},
       {"rm -r " SAVE, "there is no checkpoint at"}};
   for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)

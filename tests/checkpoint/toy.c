@@ -49,6 +49,7 @@ muon_status toy_create(muon_world *world, const toy_options *options, toy *model
   config.resources.threads = options->threads ? options->threads : 1;
   config.workspace_bytes = options->workspace_bytes;
   config.delay = options->delay;
+  config.delay_after = 0;
   config.seed = options->seed;
   return muon_optimizer_create(world, &config, model->pieces, model->count, &model->optimizer);
 }

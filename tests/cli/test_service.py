@@ -8,7 +8,7 @@ import pytest
 
 pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two processors")
 
-TRAINER = "train-moe --steps 3 --print-every 1 --early --delay"
+TRAINER = "train-moe --steps 3 --print-every 1 --early --delay --delay-after 0"
 BESIDE = "launch/hostfile <(echo localhost) --cpu-service"
 
 # Shows the binding of both ranks, once the service has joined the trainer.

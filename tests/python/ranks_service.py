@@ -85,9 +85,11 @@ def train_early(model, optimizer, layout, steps, poison=None):
 
 def check_handing_over_early_changes_no_bit():
     for layout, delay in (("fsdp", False), ("partial", True)):
-        model, optimizer = trainer(layout, **EARLY, delay=delay)
+        model, optimizer = trainer(layout, **EARLY, delay=delay, delay_after=0)
         assert train_early(model, optimizer, layout, range(3)) == 6
-        assert_same_weights(model, trained(layout, delay=delay, process_group=first(2))[0])
+        assert_same_weights(
+            model, trained(layout, delay=delay, delay_after=0, process_group=first(2))[0]
+        )
 
 
 def check_a_nan_in_the_last_gradient_handed_over_skips_the_step():
@@ -125,7 +127,7 @@ def check_signal_handlers_run_during_a_wait_over_mpi():
 
 def check_state_moves_between_service_and_embedded_with_a_delayed_update():
     for method in METHODS:
-        options = {"method": method, "delay": True}
+        options = {"method": method, "delay": True, "delay_after": 0}
         reference = tiny_moe()
         train_on_noise(
             reference, optimizer_for(reference, process_group=alone(), **options), range(4)

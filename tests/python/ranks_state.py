@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import muonshard
 from moe import alone, assert_same_weights, optimizer_for, tiny_moe, train_on_noise, trainer
@@ -70,7 +70,7 @@ def resume(model, optimizer, path, group=None, options=None):
 
 
 def check_distributed_checkpoints_change_the_world_size():
-    options = {"method": "streaming_power", "delay": True}
+    options = {"method": "streaming_power", "delay": True, "delay_after": 0}
     reference, path = uninterrupted(**options), scratch("dcp")
     model, optimizer = halfway("fsdp", **options)
     state = state_of(model, optimizer)
@@ -81,6 +81,30 @@ def check_distributed_checkpoints_change_the_world_size():
     assert_finishes_like(reference, *resume(*trainer("hsdp", 1, lr=7, **options), path))
     if group := first(3):
         assert_finishes_like(reference, *resume(*on_fewer_ranks(group, **options), path, group))
+
+
+def check_normuon_state_is_local_where_ranks_hold_whole_matrices():
+    options = {"normalize": "long_side", "hyperball": True}
+    reference, path = uninterrupted(**options), scratch("normuon")
+    model, optimizer = halfway("ddp", **options)
+    if dist.get_rank() == 0:
+        assert optimizer.state_dict()["state"][0]["second_moment"].any()
+    dcp.save(state_of(getattr(model, "module", model), optimizer), checkpoint_id=path)
+    assert_finishes_like(reference, model, optimizer)
+    for layout in ("fsdp", "ep"):
+        assert_finishes_like(reference, *resume(*trainer(layout, 1, **options), path))
+
+    gradient, alone_weight = noise(1, 5, 4, 6), nn.Parameter(noise(0, 5, 4, 6))
+    mesh = dist.init_device_mesh(gradient.device.type, (dist.get_world_size(),))
+    weight = nn.Parameter(distribute_tensor(alone_weight.detach().clone(), mesh, [Shard(0)]))
+    optimizers = bare([weight], **options), bare([alone_weight], process_group=alone(), **options)
+    step(optimizers[0], distribute_tensor(gradient, mesh, [Shard(0)]))
+    step(optimizers[1], gradient)
+    moments = [
+        o.state[w]["second_moment"] for o, w in zip(optimizers, (weight, alone_weight), strict=True)
+    ]
+    same(moments[0].full_tensor(), moments[1])
+    assert optimizers[0].metrics() == pytest.approx(optimizers[1].metrics(), rel=1e-9)
 
 
 def check_asynchronous_saves_resume_at_another_expert_degree():
@@ -329,7 +353,15 @@ def random_run(seed, weights, layout, group):
         {"params": [p for p in named if p[1].dim() == 2], "method": chance.choice(METHODS)},
         {"params": [p for p in named if p[1].dim() == 1], "algorithm": "adamw"},
     ]
-    options = {"delay": chance.random() < 0.3, "lr": 0.01 * (1 + weights), "seed": weights}
+    options = {
+        "delay": chance.random() < 0.3,
+        "delay_after": chance.randint(0, 2),
+        "normalize": chance.choice([None, "rows", "long_side"]),
+        "cautious": chance.random() < 0.3,
+        "momentum_dtype": chance.choice([torch.float32, torch.bfloat16]),
+        "lr": 0.01 * (1 + weights),
+        "seed": weights,
+    }
     options["momentum_on"] = random.Random(f"{seed} {weights}").choice(["holders", "owners"])
     return model, muonshard.Muon(groups, process_group=group, **options)
 

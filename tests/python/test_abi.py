@@ -40,7 +40,7 @@ def c_spelling(dtype):
 
 def enumeration_claims():
     prefixes = ("METHOD", "SPECTRAL", "CUT", "SCALE", "DEVICE", "TRANSPORT", "POLICY", "PLACEMENT")
-    for prefix in prefixes:
+    for prefix in (*prefixes, "NORMALIZE"):
         for value, name in enumerate(getattr(abi, prefix)):
             yield f"MUON_{prefix}_{name.upper()} == {value}"
     yield from (f"MUON_ERROR_{n.upper()} == {value}" for value, n in enumerate(abi.STATUS) if value)

@@ -34,10 +34,10 @@ def train(model, optimizer, steps):
 @pytest.mark.parametrize("delay", [False, True])
 @pytest.mark.parametrize("method", METHODS)
 def test_resuming_repeats_the_bits(tmp_path, method, delay):
-    model, optimizer = trainer(0, method=method, delay=delay)
+    model, optimizer = trainer(0, method=method, delay=delay, delay_after=0)
     train(model, optimizer, range(3))
     optimizer.save_checkpoint(tmp_path, model, {"step": 3, "rng": torch.arange(4, device="cpu")})
-    resumed, other = trainer(1, method=method, delay=delay)
+    resumed, other = trainer(1, method=method, delay=delay, delay_after=0)
     extra = other.load_checkpoint(tmp_path, resumed)
     same(extra, {"step": 3, "rng": torch.arange(4)})
     same(train(resumed, other, range(3, 6)), train(model, optimizer, range(3, 6)))

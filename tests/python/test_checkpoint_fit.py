@@ -224,7 +224,7 @@ def test_a_refusal_takes_back_what_hooks_have_loaded(tmp_path):
         source[1].save_checkpoint(tmp_path, source[0])
         target[1].load_checkpoint(tmp_path, target[0])
 
-    source = fused(0, delay=True, adjust_lr_fn="match_rms_adamw")
+    source = fused(0, delay=True, delay_after=0, adjust_lr_fn="match_rms_adamw")
     assert_refused(transfer, source, lambda: fused(1), "delayed update")
 
 

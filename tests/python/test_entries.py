@@ -85,7 +85,8 @@ def test_after_a_reset_the_step_is_a_fresh_optimizers(reset, momentum_on):
 
 
 @pytest.mark.parametrize(
-    "options", [{"method": "streaming_power", "ns_coefficients": None}, {"delay": True}]
+    "options",
+    [{"method": "streaming_power", "ns_coefficients": None}, {"delay": True, "delay_after": 0}],
 )
 def test_deleting_an_entry_also_resets_what_the_owner_keeps(options):
     weight, fresh = zeros(6, 9), zeros(6, 9)
@@ -225,9 +226,9 @@ def test_a_tensor_that_replaces_a_parameter_takes_over_its_state(momentum_on, en
 
 def test_asking_a_distributed_checkpoint_for_the_first_state_leaves_the_run_as_it_is():
     model, reference = network().bfloat16(), network().bfloat16()
-    optimizer = optimizer_for(model, delay=True)
+    optimizer = optimizer_for(model, delay=True, delay_after=0)
     assert len(get_state_dict(model, optimizer)[1]["state"]) == len(list(model.parameters()))
-    expected = train(reference, optimizer_for(reference, delay=True), range(3))
+    expected = train(reference, optimizer_for(reference, delay=True, delay_after=0), range(3))
     same(train(model, optimizer, range(3)), expected)
 
 

@@ -163,7 +163,9 @@ def test_one_cycle_changes_rate_and_momentum():
     near(optimizer.state_dict()["state"][0]["momentum_buffer"], 0.25 * gradient_a(), 1e-6)
 
 
-@pytest.mark.parametrize("options", [{"method": "streaming_power"}, {"delay": True}])
+@pytest.mark.parametrize(
+    "options", [{"method": "streaming_power"}, {"delay": True, "delay_after": 0}]
+)
 def test_adding_a_group_keeps_the_state_of_the_others(options):
     model, reference = network().bfloat16(), network().bfloat16()
     optimizer, late = optimizer_for(model, seed=5, **options), zeros(2, 2)
@@ -283,9 +285,9 @@ def test_weights_may_be_on_the_meta_device_until_the_first_step():
 @pytest.mark.parametrize("method", METHODS)
 def test_resuming_from_a_state_dict_repeats_the_bits(method, delay):
     model, resumed = network().bfloat16(), network(1).bfloat16()
-    optimizer = optimizer_for(model, method=method, delay=delay, seed=2**64 - 3)
+    optimizer = optimizer_for(model, method=method, delay=delay, delay_after=0, seed=2**64 - 3)
     resumed.load_state_dict(train(model, optimizer, range(3)))
-    other = optimizer_for(resumed, lr=5, delay=delay)
+    other = optimizer_for(resumed, lr=5, delay=delay, delay_after=0)
     other.load_state_dict(through_a_file(optimizer.state_dict()))
     same(train(resumed, other, range(3, 6)), train(model, optimizer, range(3, 6)))
 
@@ -351,7 +353,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(damage, message, momentu
         {"momentum": 1},
         {"weight_decay": -1},
         {"method": "svd"},
-        {"adjust_lr_fn": "spectral"},
+        {"adjust_lr_fn": "unit"},
         {"ns_steps": 100},
         {"ns_coefficients": (1, 2)},
         {"gradients": "local"},
@@ -393,7 +395,7 @@ def test_a_bad_step_names_its_cause_and_changes_nothing():
 
 def test_the_delay_applies_each_update_one_step_late():
     weight = zeros(2, 2)
-    optimizer = bare([weight], delay=True)
+    optimizer = bare([weight], delay=True, look_ahead=0, delay_after=0)
     step(optimizer, gradient_a())
     assert not weight.any()
     step(optimizer, -gradient_a())

@@ -78,7 +78,11 @@ def test_cautious_decay_spares_elements_that_the_update_grows(algorithm):
         ({"betas": (0.5, 0.9)}, "betas.*only adamw"),
         ({"algorithm": "muon", "use_muon": False}, "use_muon=False, but"),
         ({"interleaved": True}, "needs a split"),
-        ({"cautious_wd": True}, "needs float32"),
+        ({"cautious": "no"}, "True or False"),
+        ({"normalize": "columns"}, "normalize is 'columns'"),
+        ({"normalise": "rows"}, "use 'normalize'"),
+        ({"normalize_beta": 1}, "normalize_beta is 1"),
+        ({"algorithm": "adamw", "hyperball": True}, "hyperball=True, which only muon"),
         ({"ns_steps": 2.5}, "ns_steps is 2.5"),
     ],
 )

@@ -4,11 +4,11 @@ muon_add_unit_test(deadlines deadlines.c threads.c)
 target_link_libraries(test-deadlines PRIVATE Threads::Threads)
 
 add_executable(test-ranks main.c rig.c threads.c cases.c errors.c holders.c large.c options.c property.c
-                          qk_clip.c replan.c)
+                          qk_clip.c replan.c rules.c)
 target_link_libraries(test-ranks PRIVATE muon_core Threads::Threads)
 
 set(program $<TARGET_FILE:test-ranks>)
-set(suites cases errors holders options property replan qk-clip)
+set(suites cases errors holders options property replan qk-clip rules)
 foreach(ranks 1 2 3 4)
   muon_add_mpi_test(embedded-${ranks} -n ${ranks} ${program} ${suites})
 endforeach()

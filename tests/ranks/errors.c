@@ -67,7 +67,7 @@ static void ranks_that_disagree_at_setup_are_refused(const test_rig *rig) {
   SETUP_REFUSES(p->shape[0] = 5, "'w' differ in its shape");
   SETUP_REFUSES(p->weight_type = MUON_BF16, "'w' differ in its types");
   SETUP_REFUSES(p->partial = true, "'w' differ in its kind of gradients");
-  SETUP_REFUSES(p->method.steps = 6, "'w' differ in its cut, split, scale or method");
+  SETUP_REFUSES(p->method.steps = 6, "'w' differ in its cut, split, scale, rules or method");
   SETUP_REFUSES(m->config.seed = 1, "the setting 'seed'");
   SETUP_REFUSES(m->config.delay = true, "the setting 'delay'");
 }

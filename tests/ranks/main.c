@@ -19,9 +19,10 @@ static const test *find_suite(const char *name) {
   static const struct {
     const char *name;
     const test *tests;
-  } suites[] = {{"cases", case_tests},     {"errors", error_tests},      {"holders", holder_tests},
-                {"options", option_tests}, {"property", property_tests}, {"replan", replan_tests},
-                {"large", large_tests},    {"qk-clip", qk_clip_tests}};
+  } suites[] = {
+      {"cases", case_tests},     {"errors", error_tests},      {"holders", holder_tests},
+      {"options", option_tests}, {"property", property_tests}, {"replan", replan_tests},
+      {"rules", rule_tests},     {"large", large_tests},       {"qk-clip", qk_clip_tests}};
   for (size_t i = 0; i < sizeof suites / sizeof *suites; i++) {
     if (strcmp(name, suites[i].name) == 0) return suites[i].tests;
   }
@@ -108,7 +109,7 @@ int main(int argc, char **argv) {
       {"trials", 'r', "N", 0, "of the seeded search", 0},
       {0}};
   const struct argp argp = {.options = flags, .parser = parse, .args_doc = "SUITE..."};
-  options o = {.config = MUON_CONFIG_INIT, .trials = 40};
+  options o = {.config.size = sizeof(muon_config), .trials = 40};
   int first_suite = 0;
   argp_parse(&argp, argc, argv, 0, &first_suite, &o);
   EXPECT(first_suite < argc,

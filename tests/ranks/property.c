@@ -10,7 +10,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-enum { MOST_PARAMETERS = 6, MOST_SHARDS = 8, STEPS = 4 };
+enum { MOST_PARAMETERS = 6, MOST_SHARDS = 8, STEPS = 5 };
 
 typedef struct shard {
   muon_box box;
@@ -26,6 +26,7 @@ typedef struct drawn {
   shard shards[MOST_SHARDS];
   int32_t shard_count;
   bool held; /* its momentum is on its holders */
+  bool moments_held;
 } drawn;
 
 typedef struct trial {
@@ -61,7 +62,12 @@ static void draw_parameter(trial *t, drawn *d) {
   p->gradient_type = (muon_dtype)draw(t, 3);
   p->transposed = draw(t, 2);
   p->partial = draw(t, 2);
-  p->scale = (muon_scale)draw(t, 2);
+  p->scale = (muon_scale)draw(t, 4);
+  p->momentum_type = draw(t, 3) ? MUON_F32 : MUON_BF16;
+  p->normalize = draw(t, 2) ? MUON_NORMALIZE_NONE : (muon_normalize)(1 + draw(t, 2));
+  p->cautious = draw(t, 4) == 0;
+  const muon_config *config = &t->sharded->config;
+  p->hyperball = !p->cautious && !(config->delay && config->look_ahead > 0) && draw(t, 4) == 0;
   p->method.method = (muon_method)draw(t, 5);
   p->dims =
       (p->cut == MUON_CUT_PASSIVE ? 1 : 2) + (int32_t)draw(t, p->cut == MUON_CUT_DEFAULT ? 2 : 4);
@@ -75,10 +81,11 @@ static void draw_shards(trial *t, drawn *d) {
   const muon_parameter *p = &d->parameter;
   d->shards[0].box = muon_box_whole(p->dims, p->shape);
   d->shard_count = 1;
+  const bool first_only = draw(t, 3) == 0;
   for (int64_t cuts = draw(t, 3) ? draw(t, MOST_SHARDS) : 0; cuts > 0; cuts--) {
     muon_box *left = &d->shards[draw(t, d->shard_count)].box;
     muon_box *right = &d->shards[d->shard_count++].box;
-    const int64_t axis = draw(t, p->dims);
+    const int64_t axis = first_only ? 0 : draw(t, p->dims);
     *right = *left;
     left->extent[axis] = draw(t, left->extent[axis] + 1);
     right->offset[axis] += left->extent[axis];
@@ -108,10 +115,22 @@ static bool may_be_held(const drawn *d) {
   return d->parameter.cut != MUON_CUT_PASSIVE && !is_averaged(d);
 }
 
+/* Where its state lives. */
+static void draw_placement(trial *t, drawn *d) {
+  const muon_parameter *p = &d->parameter;
+  d->held = may_be_held(d) && draw(t, 2);
+  d->moments_held = d->held && p->normalize && !t->sharded->config.delay && draw(t, 4);
+  for (const shard *s = d->shards; s < d->shards + d->shard_count; s++) {
+    for (int32_t i = p->dims > 2 && p->cut != MUON_CUT_FLATTEN; i < p->dims; i++)
+      d->moments_held &=
+          s->box.extent[i] == p->shape[i] || muon_box_elements(p->dims, &s->box) == 0;
+  }
+}
+
 static void register_parameter(trial *t, drawn *d) {
   const muon_parameter *p = &d->parameter;
   const int32_t group = (int32_t)draw(t, 2);
-  d->held = may_be_held(d) && draw(t, 2);
+  draw_placement(t, d);
   t->sharded->holders = true;
   float *weight = random_values(random_next(&t->random), parameter_elements(p), p->weight_type);
   for (shard *s = d->shards; s < d->shards + d->shard_count; s++) {
@@ -137,6 +156,8 @@ static void start_sharded(trial *t, muon_status (*start)(model *m)) {
       if (s->piece < 0) continue;
       t->sharded->pieces[s->piece].momentum =
           d->held ? t->sharded->momenta[s->piece].tensor : (muon_tensor){0};
+      t->sharded->pieces[s->piece].second_moment =
+          d->moments_held ? t->sharded->second_moments[s->piece].tensor.data : NULL;
     }
   }
   muon_config *config = &t->sharded->config;
@@ -273,6 +294,27 @@ static void compare(const trial *t, int32_t index, bool last) {
   free(expected);
 }
 
+static void expect_near(const trial *t, const muon_metrics *m, double value, double expected) {
+  /* Whether a step is recorded depends on when each optimizer was planned. */
+  if (isnan(value) || isnan(expected)) return;
+  EXPECT(fabs(value - expected) <= (1e-9 + tolerance(t)) * expected,
+         "matrix %d of '%s' has %.12g, not %.12g", m->stack_index, m->name, value, expected);
+}
+
+static void compare_metrics(const trial *t) {
+  const muon_metrics *sharded = NULL, *whole = NULL;
+  int64_t counts[2];
+  OK(muon_metrics_gather(t->sharded->optimizer, NULL, &sharded, &counts[0]));
+  OK(muon_metrics_gather(t->whole->optimizer, NULL, &whole, &counts[1]));
+  EXPECT(counts[0] == counts[1], "there are metrics of %ld matrices", counts[0]);
+  for (int64_t i = 0; i < counts[0]; i++) {
+    EXPECT(!isnan(sharded[i].momentum_norm), "'%s' has no momentum norm", sharded[i].name);
+    expect_near(t, &sharded[i], sharded[i].gradient_norm, whole[i].gradient_norm);
+    expect_near(t, &sharded[i], sharded[i].update_rms, whole[i].update_rms);
+    expect_near(t, &sharded[i], sharded[i].momentum_norm, whole[i].momentum_norm);
+  }
+}
+
 static void carry_box(const trial *t, muon_optimizer *from, muon_state_box box, int32_t dims,
                       const int64_t *shape, bool mine) {
   buffer b = buffer_create(t->rig, MUON_F32, dims, box.box, t->random);
@@ -299,11 +341,23 @@ static void carry_state(trial *t, muon_optimizer *from, const drawn *d) {
       carry_box(t, from, box, dims, shape, draw(t, t->rig->trainers) == t->rig->rank);
     }
   }
+  muon_field_info lines;
+  OK(muon_field_describe(from, p->name, MUON_FIELD_SECOND_MOMENT, 0, &lines));
+  if (lines.placement == MUON_PLACEMENT_OWNERS) {
+    const muon_state_box box = {p->name, MUON_FIELD_SECOND_MOMENT,
+                                .box = muon_box_whole(2, lines.shape)};
+    carry_box(t, from, box, 2, lines.shape, t->rig->rank == 0);
+  }
+  double rate = 0;
+  OK(muon_delayed_rate_get(from, p->name, &rate));
+  OK(muon_delayed_rates_set(t->sharded->optimizer, &p->name, &rate, rate > 0 && t->rig->rank == 0));
   for (const shard *s = d->shards; s < d->shards + d->shard_count; s++) {
     muon_state_box box = {.name = p->name, .box = s->box};
     if (!d->held) carry_box(t, from, box, p->dims, p->shape, s->piece >= 0);
     box.field = MUON_FIELD_DELAYED_UPDATE;
     if (info.delayed) carry_box(t, from, box, p->dims, p->shape, s->first_holder == t->rig->rank);
+    box.field = MUON_FIELD_LOOK_AHEAD;
+    if (rate > 0) carry_box(t, from, box, p->dims, p->shape, s->first_holder == t->rig->rank);
   }
 }
 
@@ -325,10 +379,11 @@ static void save_and_load(trial *t) {
   const folder saves = folder_create(t->rig);
   OK(muon_checkpoint_save(m->optimizer, &(muon_save_args){.directory = saves.path}));
   OK(muon_optimizer_destroy(m->optimizer));
-  for (drawn *d = t->parameters; d < t->parameters + t->count; d++)
-    d->held = may_be_held(d) && draw(t, 2);
-  for (int32_t i = 0; i < m->count; i++)
+  for (drawn *d = t->parameters; d < t->parameters + t->count; d++) draw_placement(t, d);
+  for (int32_t i = 0; i < m->count; i++) {
     buffer_write(t->rig, &m->momenta[i], m->pieces[i].parameter.shape, NULL);
+    buffer_write(t->rig, &m->second_moments[i], m->second_moments[i].box.extent, NULL);
+  }
   start_sharded(t, model_start);
   OK(muon_checkpoint_load(m->optimizer, &(muon_load_args){.path = saves.path}));
   folder_destroy(t->rig, &saves);
@@ -341,8 +396,7 @@ static muon_status replan(model *m) {
 
 /* Likewise within one optimizer. */
 static void plan_again(trial *t) {
-  for (drawn *d = t->parameters; d < t->parameters + t->count; d++)
-    d->held = may_be_held(d) && draw(t, 2);
+  for (drawn *d = t->parameters; d < t->parameters + t->count; d++) draw_placement(t, d);
   start_sharded(t, replan);
 }
 
@@ -350,7 +404,9 @@ static void run_trial(const test_rig *rig, muon_world *alone, uint64_t seed) {
   trial t = {.rig = rig, .random = seed, .sharded = model_create(rig), .whole = model_create(rig)};
   muon_config *config = &t.sharded->config;
   config->seed = seed;
-  config->delay = draw(&t, 4) == 0;
+  config->delay = draw(&t, 3) == 0;
+  config->look_ahead = draw(&t, 3) ? 1.5 : 0;
+  config->delay_after = draw(&t, 3);
   config->max_grad_norm = draw(&t, 2) ? 0 : 1e9;
   t.whole->config = *config;
   t.whole->world = alone;
@@ -370,6 +426,7 @@ static void run_trial(const test_rig *rig, muon_world *alone, uint64_t seed) {
     if (step > 0 && draw(&t, 3) == 0) plan_again(&t);
     step_both(&t);
     for (int32_t i = 0; i < t.count; i++) compare(&t, i, step == STEPS - 1);
+    if (step > 0 && draw(&t, 3) == 0) compare_metrics(&t);
   }
   model_destroy(t.sharded);
   model_destroy(t.whole);

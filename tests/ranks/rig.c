@@ -161,6 +161,7 @@ void model_destroy(model *m) {
   for (int32_t i = 0; i < m->count; i++) {
     buffer_destroy(m->rig, &m->weights[i]);
     buffer_destroy(m->rig, &m->momenta[i]);
+    buffer_destroy(m->rig, &m->second_moments[i]);
     buffer_destroy(m->rig, &m->gradient_buffers[i]);
   }
   free(m);
@@ -176,9 +177,13 @@ int32_t model_add(model *m, muon_parameter parameter, muon_box box, uint64_t arr
   float *zeros = rig_allocate(parameter_elements(&parameter), sizeof *zeros);
   buffer_write(m->rig, &m->weights[i], parameter.shape, zeros);
   if (m->holders) {
-    m->momenta[i] = buffer_create(m->rig, MUON_F32, parameter.dims, box, 5 * arrangement);
+    m->momenta[i] =
+        buffer_create(m->rig, parameter.momentum_type, parameter.dims, box, 5 * arrangement);
     m->pieces[i].momentum = m->momenta[i].tensor;
     buffer_write(m->rig, &m->momenta[i], parameter.shape, zeros);
+    const int64_t room = parameter.normalize ? muon_box_elements(parameter.dims, &box) : 0;
+    m->second_moments[i] = buffer_create(m->rig, MUON_F32, 1, muon_box_whole(1, &room), 0);
+    buffer_write(m->rig, &m->second_moments[i], &room, zeros);
   }
   free(zeros);
   return i;

@@ -26,7 +26,7 @@ typedef struct test {
 
 /* Each list ends with an empty entry. */
 extern const test holder_tests[], replan_tests[], case_tests[], error_tests[], option_tests[],
-    property_tests[], large_tests[], qk_clip_tests[];
+    property_tests[], rule_tests[], large_tests[], qk_clip_tests[];
 
 /* What a failure prints beside its own message, such as the seed. */
 extern _Thread_local char rig_context[256];
@@ -79,6 +79,7 @@ typedef struct model {
   buffer weights[MOST_PIECES]; /* zero at first */
   bool holders;                /* pieces that are added from now on bring a momentum */
   buffer momenta[MOST_PIECES];
+  buffer second_moments[MOST_PIECES]; /* zeros, with room to spare, for a test to lend */
   buffer gradient_buffers[MOST_PIECES];
   muon_gradient gradients[MOST_PIECES];
   bool active[MOST_PIECES];

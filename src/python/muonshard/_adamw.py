@@ -19,7 +19,7 @@ from ._binding.library import array, call
 from ._binding.memory import check_readable
 from ._engine import Engine
 from ._layout import Region
-from ._options import Group
+from ._options import Group, is_cautious
 from ._slot import Slot
 
 KEYS = ("step", "exp_avg", "exp_avg_sq")
@@ -140,10 +140,18 @@ def _run_kernel(
         beta1=float(group["betas"][0]),
         beta2=float(group["betas"][1]),
         lr=float(group["lr"]),
-        weight_decay=float(group["weight_decay"]),
+        weight_decay=0.0 if is_cautious(group) else float(group["weight_decay"]),
         eps=float(group["eps"]),
         maximize=False,
     )
+
+
+def _decay_cautiously(
+    group: Group, part: _Part, value: torch.Tensor, scratch: torch.Tensor
+) -> None:
+    """Where the update, which has the sign of the average, shrinks the old weight too."""
+    shrunk = scratch.copy_(part.weight).mul_(part.average).ge_(0).mul_(part.weight)
+    value.sub_(shrunk, alpha=float(group["lr"]) * float(group["weight_decay"]))
 
 
 def _round(
@@ -172,13 +180,16 @@ class Step:
     memory leaves no step half taken.
     """
 
-    def __init__(self, engine: Engine, state: entries.State, may_scale: bool) -> None:
+    def __init__(
+        self, engine: Engine, groups: list[Group], state: entries.State, may_scale: bool
+    ) -> None:
         """With `may_scale`, the gradients may turn out to need clipping or unscaling."""
         self._engine = engine
         self._elements = _BATCH_ELEMENTS[engine.device.type]
         self._idle: list[tuple[Slot, torch.Tensor]] = []  # with nothing to update on this rank
         # By group, and by whether the kernel can read both the weight and the gradient as they are.
         self._parts: dict[tuple[int, bool], list[_Part]] = defaultdict(list)
+        cautious = list(map(is_cautious, groups)) if engine.passive else []
         for slot in engine.passive:
             step, average, square = state_of(state, slot)
             regions, gradient = slot.holding.regions, engine.passive_gradient(slot)
@@ -186,7 +197,7 @@ class Step:
                 self._idle.append((slot, step))
                 continue
             weight = slot.weight()
-            dense = _is_dense_fp32(weight)
+            dense = _is_dense_fp32(weight) and not cautious[slot.group]
             part = _Part(
                 slot, regions, weight, gradient, step, average, square, weight.numel(), dense
             )
@@ -234,6 +245,9 @@ class Step:
         remaining = iter(copies)
         values = [part.weight if part.in_place else next(remaining) for part in parts]
         _run_kernel(group, parts, values, gradients)
+        if is_cautious(group):
+            for part, value, scratch in zip(parts, values, gradients, strict=True):
+                _decay_cautiously(group, part, value, scratch)
         narrow = []
         for part, value in zip(copied, copies, strict=True):
             if part.weight.dtype is torch.float32:

@@ -11,7 +11,6 @@ import operator
 import re
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,15 +18,17 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from . import _entries as entries
+from . import _lines as lines
 from . import _options as options
 from ._binding import abi, signals
-from ._binding.device import config_for, memory_of, stream_of
-from ._binding.library import ArgumentError, Error, array, call, choice
+from ._binding.device import memory_of, stream_of
+from ._binding.library import ArgumentError, Error, array, call
 from ._binding.memory import check_apart
 from ._binding.world import World
-from ._layout import Layouts, Selector, declared, local_of
+from ._layout import Selector, declared, local_of
 from ._options import Group
 from ._replicas import check_equal_weights, require_declaration
+from ._settings import Settings
 from ._slot import Slot, shared
 
 _GRADIENT_WORDS = ctypes.sizeof(abi.Gradient) // 8
@@ -36,76 +37,6 @@ _ONE_TENSOR = (
     'device, which it cannot tell apart: call model.to_empty(device="cpu") first'
 )
 _LAYER = re.compile(r"((?:[^.]+\.)*?)(\d+)\b")
-
-
-@dataclass
-class Settings:
-    """The arguments of `Muon` that belong to no group."""
-
-    gradients: str
-    max_grad_norm: float | None
-    layouts: Layouts
-    seed: int
-    threads: int | None
-    workspace_bytes: int | None
-    state_cap_bytes: int | None
-    speed: float | None
-    transport: str
-    share_gpus: bool
-    bf16_wire: bool
-    mixed: bool
-    early: bool
-    delay: bool
-    policy: str
-    profile: bytes | None
-    trace: bytes | None
-    momentum_on: str = "auto"
-
-    def __post_init__(self) -> None:
-        self.layouts = Selector(self.layouts)
-        choice("gradients", self.gradients, ("reduced", "partial"))
-        choice("momentum_on", self.momentum_on, ("auto", "holders", "owners"))
-        if self.max_grad_norm is not None and not self.max_grad_norm > 0:
-            raise ArgumentError(f"max_grad_norm is {self.max_grad_norm}; it must be positive")
-        # ctypes would wrap a number that is too large, without a word.
-        for name, bits in {
-            "seed": 64,
-            "threads": 31,
-            "workspace_bytes": 63,
-            "state_cap_bytes": 63,
-        }.items():
-            if not 0 <= (getattr(self, name) or 0) < 2**bits:
-                raise ArgumentError(
-                    f"{name} is {getattr(self, name)}; it must be in [0, 2**{bits})"
-                )
-        # The library would take a zero for "not given".
-        for name in ("workspace_bytes", "state_cap_bytes", "speed"):
-            if getattr(self, name) == 0:
-                raise ArgumentError(f"{name} is 0; it must be positive, or None")
-        self.config(torch.device("cpu"))
-
-    @property
-    def partial(self) -> bool:
-        return self.gradients == "partial"
-
-    def wants_owners(self, services: int) -> bool:
-        """Whether the momentum must be on the owners, as far as this rank can tell."""
-        if self.momentum_on != "auto":
-            return self.momentum_on == "owners"
-        return bool(services or self.partial or self.state_cap_bytes)
-
-    def config(self, device: torch.device) -> abi.Config:
-        config = config_for(device, self.threads)
-        config.resources.speed = self.speed or 0
-        config.resources.state_cap_bytes = self.state_cap_bytes or 0
-        config.workspace_bytes = self.workspace_bytes or 0
-        config.max_grad_norm = self.max_grad_norm or 0
-        config.transport = choice("transport", self.transport, abi.TRANSPORT)
-        config.policy = choice("policy", self.policy, abi.POLICY)
-        config.profile_path, config.trace_prefix = self.profile, self.trace
-        for name in ("seed", "share_gpus", "bf16_wire", "mixed", "early", "delay"):
-            setattr(config, name, getattr(self, name))
-        return config
 
 
 def is_trained(param: torch.Tensor) -> bool:
@@ -205,9 +136,10 @@ class Engine:
             settings.wants_owners(world.services),
             settings.momentum_on == "holders",
             options.keeps_state_on_owners(groups, settings.delay),
+            lines.any_cut(groups, settings.layouts),
             any(group["params"] for group in groups),
         )
-        owners, holders, others, any_params = map(
+        owners, holders, others, cut, any_params = map(
             any, zip(*world.allgather(bytes(mine)), strict=True)
         )
         if owners and holders:
@@ -215,7 +147,9 @@ class Engine:
         if not any_params:
             raise ArgumentError("the optimizer has no parameters on any rank")
         self.holders = not owners
-        self.state_is_local = self.holders and not others
+        self.state_is_local = self.holders and not others and not cut
+        for slot in self.slots if self.holders and not (settings.delay or cut) else ():
+            slot.lines = lines.holding_of(slot, groups[slot.group])
 
     def _choose_slots(self, groups: list[Group], stateful: set[torch.Tensor]) -> None:
         layouts = Selector(self.settings.layouts)
@@ -230,7 +164,15 @@ class Engine:
                 options.check_shape(name, param, group)
                 passive = group["algorithm"] == "adamw"
                 order = options.axis_order(name, param.dim(), group)
-                slot = Slot(name, param, index, passive, declared(layouts, name, param), order)
+                slot = Slot(
+                    name,
+                    param,
+                    index,
+                    passive,
+                    declared(layouts, name, param),
+                    self.settings.momentum_dtype,
+                    order,
+                )
                 if self.settings.partial and self.world.trainers > 1:
                     require_declaration(slot, group)
                 if all(slot.holding.shape):
@@ -375,6 +317,8 @@ class Engine:
             ):
                 self._lend(slot, state.setdefault(slot.param, {}))
                 self._momenta_moved = True
+            if slot.lines:
+                self._lend_second_moment(slot, state[slot.param])
         if self._momenta_moved:
             momenta = [
                 (f"{slot.name}'s momentum", local_of(state[slot.param][slot.momentum_key]))
@@ -390,6 +334,14 @@ class Engine:
             call("momentum_move", self.handle, piece, memory_of(view))
         slot.momentum_address = local.data_ptr()
         slot.momentum_bytes, slot.momentum_strides = shared(local.nbytes), shared(local.stride())
+
+    def _lend_second_moment(self, slot: Slot, entry: dict[str, Any]) -> None:
+        assert slot.lines
+        local = entries.held(entry, slot, entries.SECOND_MOMENT)
+        if local.data_ptr() != slot.lines_address:
+            for piece, region in enumerate(slot.lines.regions, slot.first_piece):
+                call("second_moment_move", self.handle, piece, region.of_local(local).data_ptr())
+            slot.lines_address = local.data_ptr()
 
     def owners_state_was_edited(self, state: entries.State) -> bool:
         """Whether the user has deleted or replaced a placeholder."""
@@ -411,7 +363,7 @@ class Engine:
             return False
         for index, group in enumerate(groups):
             options.follow_cycled_momentum(group)
-            options.check_variants(group, self.settings.early, self.settings.delay)
+            options.check_maximize(group, self.settings.early)
             rates = options.library_rates(group)
             if rates != self._rates[index]:
                 options.check_rates(group)

@@ -1,9 +1,10 @@
 """`optimizer.state`: one dict for each parameter, which we call its entry.
 
-AdamW's moments, and a momentum that is on its holders, are fp32 tensors there, laid out like the
-parameter. Between steps they are the user's to read, change, move or delete. So each step looks at
-them again, and keeps no reference to them. State that lives on a matrix's owner has a placeholder.
-Any other key is somebody else's, such as a wrapping optimizer's, and is only saved and loaded.
+AdamW's moments, and a momentum that is on its holders, are tensors there, laid out like the
+parameter. So is NorMuon's second moment, in a shape of its own. Between steps they are the user's
+to read, change, move or delete. So each step looks at them again, and keeps no reference to them.
+State that lives on a matrix's owner has a placeholder. Any other key is somebody else's, such as a
+wrapping optimizer's, and is only saved and loaded.
 
 The keys of a `Local` parameter end in its scope, so that torch.distributed.checkpoint keeps them
 apart from other ranks'.
@@ -14,22 +15,22 @@ import re
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, MutableMapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from ._binding import abi
 from ._binding.library import ArgumentError
 from ._binding.memory import check_readable, has_address, is_aligned
-from ._layout import is_distributed, local_of
+from ._layout import Holding, Shape, is_distributed, local_of
 from ._slot import Slot
 
 State = MutableMapping[Any, Any]
 
-MOMENTUM = "momentum_buffer"
+MOMENTUM, SECOND_MOMENT = "momentum_buffer", "second_moment"
 _OURS = {
     "muon": re.compile(
-        rf"({MOMENTUM}|step|seed|delayed|delayed_update|(basis|singular_values)_\d+)"
+        rf"({MOMENTUM}|{SECOND_MOMENT}|step|seed|delayed|delayed_update|(basis|singular_values)_\d+)"
     ),
     "adamw": re.compile("step|exp_avg|exp_avg_sq"),
 }
@@ -73,47 +74,60 @@ def foreign(entry: Mapping[Any, Any], algorithm: str, suffix: str) -> dict[Any, 
     return {key: value for key, value in entry.items() if not ours(str(key).removesuffix(suffix))}
 
 
-def zeros(slot: Slot) -> torch.Tensor:
-    return torch.zeros(slot.local_shape, dtype=torch.float32, device=slot.weight().device)
+class Form(NamedTuple):
+    """How this rank keeps one value of an entry."""
 
+    slot: Slot
+    holding: Holding
+    shape: Shape  # of the local tensor
+    dtype: torch.dtype
 
-def like_parameter(slot: Slot, local: torch.Tensor) -> torch.Tensor:
-    """A DTensor if the parameter is one."""
-    return slot.holding.wrap(local) if slot.distributed else local
+    def zeros(self) -> torch.Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.slot.weight().device)
 
+    def wrap(self, local: torch.Tensor) -> torch.Tensor:
+        """A DTensor if the parameter is one."""
+        return self.holding.wrap(local) if self.slot.distributed else local
 
-def local_part(slot: Slot, what: str, value: Any) -> torch.Tensor:
-    """This rank's part of a value that is sharded like the parameter, whole, or that part already.
-
-    It is the value's own memory if the library can use that, and otherwise a copy.
-    """
-    if not isinstance(value, torch.Tensor):
-        raise ArgumentError(f"{what} is a {type(value).__name__}; it must be a tensor")
-    local = local_of(value)
-    check_readable(what, local)
-    if is_distributed(value) or local.shape != slot.local_shape:
-        views = slot.holding.views_of(what, value)
-        if local.shape != slot.local_shape:
-            return assembled(slot, views)
-    if is_usable(local, slot.local_shape, slot.weight().device):
+    def assembled(self, what: str, value: torch.Tensor) -> torch.Tensor:
+        """A new local tensor with this rank's part of a value that is whole, or sharded alike."""
+        views, local = self.holding.views_of(what, value), self.zeros()
+        for region, view in zip(self.holding.regions, views, strict=True):
+            region.of_local(local).copy_(view)
         return local
-    return zeros(slot).copy_(local)
+
+    def local_part(self, what: str, value: Any) -> torch.Tensor:
+        """The same for a value that may be that part already.
+
+        It is the value's own memory if the library can use that, and otherwise a copy.
+        """
+        if not isinstance(value, torch.Tensor):
+            raise ArgumentError(f"{what} is a {type(value).__name__}; it must be a tensor")
+        local = local_of(value)
+        check_readable(what, local)
+        if local.shape != self.shape:
+            return self.assembled(what, value)
+        if is_distributed(value):
+            self.holding.views_of(what, value)
+        if is_usable(local, self.shape, self.slot.weight().device, self.dtype):
+            return local
+        return self.zeros().copy_(local)
 
 
-def assembled(
-    slot: Slot, views: list[torch.Tensor], dtype: torch.dtype = torch.float32
-) -> torch.Tensor:
-    """A new local tensor with these values in the parameter's regions."""
-    local = torch.empty(slot.local_shape, dtype=dtype, device=slot.weight().device)
-    for region, view in zip(slot.holding.regions, views, strict=True):
-        region.of_local(local).copy_(view)
-    return local
+def form_of(slot: Slot, key: str | None = None) -> Form:
+    """That of one of our keys. Any other value is like the parameter."""
+    if key == SECOND_MOMENT and slot.lines:
+        return Form(slot, slot.lines, slot.lines.local_shape(), torch.float32)
+    dtype = slot.momentum_dtype if key == MOMENTUM else torch.float32
+    return Form(slot, slot.holding, slot.local_shape, dtype)
 
 
-def is_usable(local: Any, shape: tuple[int, ...], device: torch.device) -> bool:
+def is_usable(
+    local: Any, shape: Shape, device: torch.device, dtype: torch.dtype = torch.float32
+) -> bool:
     return (
         type(local) is torch.Tensor
-        and local.dtype is torch.float32
+        and local.dtype is dtype
         and local.shape == shape
         and local.device == device
         and local.is_contiguous()
@@ -125,14 +139,14 @@ def is_usable(local: Any, shape: tuple[int, ...], device: torch.device) -> bool:
 
 def held(entry: dict[str, Any], slot: Slot, key: str) -> torch.Tensor:
     """The local tensor under one of our keys. It is first made, or brought back, if need be."""
-    key += slot.suffix
+    form, key = form_of(slot, key), key + slot.suffix
     value = entry.get(key)
     if value is None or value is ON_OWNER:
-        local = zeros(slot)
+        local = form.zeros()
     else:
-        local = local_part(slot, f"the {key} of {slot.name}", value)
+        local = form.local_part(f"the {key} of {slot.name}", value)
     if is_distributed(value) != slot.distributed or local is not local_of(value):
-        entry[key] = like_parameter(slot, local)
+        entry[key] = form.wrap(local)
     return local
 
 

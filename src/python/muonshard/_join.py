@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch.distributed.algorithms.join import JoinHook
 
 from ._binding.world import World
-from ._engine import Settings
 from ._layout import Replicated, declared, is_distributed
 from ._options import Group, named
+from ._settings import Settings
 
 _SCHEDULED = ("lr", "weight_decay", "momentum", "betas", "eps")
 

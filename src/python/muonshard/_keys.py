@@ -5,15 +5,20 @@ from collections.abc import Collection
 from functools import lru_cache
 
 from ._binding.library import ArgumentError
-from ._options import GEOMETRY, METHOD, Group
+from ._options import CAUTIOUS, GEOMETRY, METHOD, RULES, Group
 
 # What only one of the two algorithms reads.
 _ONLY = {
-    "muon": (*GEOMETRY.keys() - {"algorithm"}, *METHOD, "adjust_lr_fn", "momentum", "nesterov"),
+    "muon": (
+        *GEOMETRY.keys() - {"algorithm"},
+        *METHOD,
+        *RULES,
+        *("adjust_lr_fn", "momentum", "nesterov"),
+    ),
     "adamw": ("betas",),
 }
 _OURS = (
-    *("algorithm", "lr", "weight_decay", "eps", "use_muon", "maximize", "cautious_wd"),
+    *("algorithm", "lr", "weight_decay", "eps", "use_muon", "maximize", *CAUTIOUS),
     *_ONLY["muon"],
     *_ONLY["adamw"],
 )
@@ -31,7 +36,9 @@ _RENAMED = {
     "split": ("split_sizes", "split_qkv", "num_heads"),
     "cut": ("flatten",),
     "use_muon": ("muon", "is_muon"),
-    "cautious_wd": ("cautious", "cautious_weight_decay"),
+    "cautious": ("cautious_weight_decay",),
+    "normalize": ("normuon", "use_normuon"),
+    "normalize_beta": ("muon_beta2", "normuon_beta"),
 }
 _OURS_FOR = {theirs: ours for ours, names in _RENAMED.items() for theirs in names}
 # Options of other optimizers that we lack, each with the value that asks for nothing.

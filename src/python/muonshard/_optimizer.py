@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from . import _entries as entries
+from . import _lines as lines
 from . import _options as options
 from . import _state as state
 from ._binding import abi, signals
@@ -131,7 +132,8 @@ class Muon(Stepper):
             return False
         if self._engine is not None:
             return self._engine.state_is_local
-        return not settings.wants_owners(services_beside(self._process_group))
+        on_owners = settings.wants_owners(services_beside(self._process_group))
+        return not on_owners and not lines.any_cut(self.param_groups, settings.layouts)
 
     def _progress(self) -> abi.Progress:
         if self._engine is None:
@@ -148,9 +150,10 @@ class Muon(Stepper):
                 param.numel() or self._is_sharded(name, param)
             ):
                 layout = declared(self._settings.layouts, name, param)
-                slot = Slot(
-                    name, param, index, self.param_groups[index]["algorithm"] == "adamw", layout
-                )
+                group = self.param_groups[index]
+                passive = group["algorithm"] == "adamw"
+                slot = Slot(name, param, index, passive, layout, self._settings.momentum_dtype)
+                slot.lines = lines.holding_of(slot, group)
                 found[slot] = state.read_holders(self.state, slot, progress, momentum=True)
         return found
 
@@ -209,8 +212,9 @@ class Muon(Stepper):
         """A copy of the state of this rank's parameters, each value laid out like its parameter.
 
         Before the first step it is empty, unless the model is sharded. It is collective if some
-        state is on the owners: with `momentum_on="owners"`, `delay` or `streaming_power`. After
-        `consolidate_state_dict()` it never is, and one rank gets the whole state.
+        state is on the owners: with `momentum_on="owners"`, `delay`, `streaming_power`, or
+        `normalize` on a matrix that is cut between ranks. After `consolidate_state_dict()` it never
+        is, and one rank gets the whole state.
         """
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import numbers
 import operator
 from collections.abc import Mapping, Sequence
 from ctypes import c_float, c_int64
@@ -27,8 +28,11 @@ METHOD = (
     *("method", "ns_coefficients", "ns_steps"),
     *("tolerance", "floor", "spectral", "spectral_argument"),
 )
+RULES = ("normalize", "normalize_beta", "update_rms", "hyperball")
+# The second is dion's name. AdamW groups take them too.
+CAUTIOUS = ("cautious", "cautious_wd")
 # A change to one of these needs a new plan.
-STRUCTURE = (*GEOMETRY, *METHOD, "adjust_lr_fn")
+STRUCTURE = (*GEOMETRY, *METHOD, "adjust_lr_fn", *RULES, *CAUTIOUS)
 ADAMW: Group = {"betas": (0.9, 0.95), "eps": 1e-8}
 
 rates_of = operator.itemgetter("lr", "weight_decay", "momentum", "eps", "nesterov")
@@ -93,22 +97,31 @@ def library_rates(group: Group) -> tuple[Any, ...]:
         return tuple(rates_of(group))
     first, second = group["betas"]
     # The hash of numbers is the same in every process, and this much of it fits the field.
-    rest = hash((float(second), float(group["eps"]), bool(group.get("cautious_wd")))) % 2**48
+    rest = hash((float(second), float(group["eps"]), is_cautious(group))) % 2**48
     return group["lr"], group["weight_decay"], first, rest, bool(group.get("maximize"))
 
 
-def check_variants(group: Group, early: bool, delay: bool) -> None:
-    """Refuses `maximize` and `cautious_wd` where _variants.py cannot honour them."""
-    muon = group["algorithm"] == "muon"
-    if muon and early and group.get("maximize"):
+def is_cautious(group: Group) -> bool:
+    return any(map(group.get, CAUTIOUS))
+
+
+def check_maximize(group: Group, early: bool) -> None:
+    if early and group.get("maximize") and group["algorithm"] == "muon":
         raise ArgumentError("maximize cannot be used with early=True; negate the loss")
-    if not group.get("cautious_wd"):
-        return
-    if muon and delay:
-        raise ArgumentError("cautious_wd cannot be used with delay=True")
-    for name, param in named(group):
-        if param.dtype is not torch.float32:
-            raise ArgumentError(f"cautious_wd needs float32 weights, but {name} is {param.dtype}")
+
+
+def _positive(options: Mapping[str, Any], name: str, below: float = math.inf) -> float:
+    """An option that may be None, which the library takes as 0."""
+    value = options.get(name)
+    if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < below):
+        raise ArgumentError(f"{name} is {value!r}; it must be a number in (0, {below}), or None")
+    return float(value or 0)
+
+
+def _flag(group: Group, name: str) -> bool:
+    if group.get(name) not in (None, False, True):
+        raise ArgumentError(f"{name} is {group[name]!r}; it must be True or False")
+    return bool(group.get(name))
 
 
 def with_lists(options: Group) -> Group:
@@ -134,10 +147,7 @@ def method_of(options: Mapping[str, Any]) -> abi.MethodOptions:
         spectral=choice("spectral", options["spectral"], abi.SPECTRAL),
         spectral_argument=options["spectral_argument"] or 0,
     )
-    if options.get("floor") is not None:
-        if not options["floor"] > 0:  # the library would take a zero for "not given"
-            raise ArgumentError(f"floor is {options['floor']}; it must be positive, or None")
-        method.floor = options["floor"]
+    method.floor = _positive(options, "floor")
     steps = options["ns_steps"]
     if steps is not None and steps not in range(1, _MAX_STEPS + 1):
         raise ArgumentError(f"ns_steps is {steps}; it must be from 1 to {_MAX_STEPS}")
@@ -177,8 +187,8 @@ def _split_of(group: Group) -> abi.Split:
                 raise ArgumentError(f"a group has {key}=True, which needs a split")
         return abi.Split()
     sizes = group["split"] if isinstance(group["split"], Sequence) else None
-    numbers = [group["split"]] if sizes is None else sizes
-    if not numbers or not all(isinstance(n, int) and 0 < n < 2**31 for n in numbers):
+    counts = [group["split"]] if sizes is None else sizes
+    if not counts or not all(isinstance(n, int) and 0 < n < 2**31 for n in counts):
         raise ArgumentError(
             f"split is {group['split']!r}; it must be a number of equal blocks, or their sizes"
         )
@@ -225,6 +235,11 @@ def template_of(group: Group) -> abi.Parameter:
         transposed=group["transposed"],
         scale=choice("adjust_lr_fn", group["adjust_lr_fn"] or "original", abi.SCALE),
         method=method_of(group),
+        normalize=choice("normalize", group.get("normalize") or "none", abi.NORMALIZE),
+        normalize_beta=_positive(group, "normalize_beta", 1),
+        update_rms=_positive(group, "update_rms"),
+        cautious=any(_flag(group, name) for name in CAUTIOUS),
+        hyperball=_flag(group, "hyperball"),
     )
 
 

@@ -54,9 +54,12 @@ class Slot:
         "group",
         "holding",
         "layout",
+        "lines",
+        "lines_address",
         "local_shape",
         "momentum_address",
         "momentum_bytes",
+        "momentum_dtype",
         "momentum_key",
         "momentum_strides",
         "name",
@@ -77,6 +80,7 @@ class Slot:
         group: int,
         passive: bool,
         layout: Layout | None,
+        momentum_dtype: torch.dtype = torch.float32,
         order: Shape | None = None,
     ) -> None:
         self.order = order  # of the axes as the library sees them, if that is another
@@ -105,6 +109,9 @@ class Slot:
         self.momentum_key = shared("momentum_buffer" + self.suffix)
         self.momentum_address: int | None = None  # of the tensor that the library has borrowed
         self.momentum_bytes = 0
+        self.momentum_dtype = momentum_dtype
+        self.lines: Holding | None = None  # of NorMuon's second moment, if the holders keep one
+        self.lines_address: int | None = None
         self.adamw_memory: tuple[object, ...] = ()  # of its state, when that was last checked
         self.momentum_strides: tuple[int, ...] = ()
         self.owner_keys: tuple[str, ...] = ()  # of the state that is on the owner
@@ -188,6 +195,8 @@ class Slot:
             parameter.weight_type = dtype_of(self.name, self.dtype)
             parameter.gradient_type = dtype_of(f"the gradient of {self.name}", self.gradient_dtype)
             parameter.partial = partial
+            parameter.momentum_type = dtype_of(self.name, self.momentum_dtype)
+            piece.holds_second_moment = self.lines is not None
             piece.holds_momentum = holders and not self.passive
             if self.holding.regions:
                 piece.weight = memory_of(self.arranged(region.of_local(self.weight())))

@@ -8,19 +8,21 @@ Each value is laid out like the parameter, so that torch.distributed.checkpoint 
 import copy
 import struct
 from collections.abc import Iterable, Iterator, Mapping
+from ctypes import c_char_p, c_double
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map
 
 from . import _adamw as adamw
+from . import _delay as delay
 from . import _entries as entries
 from ._binding import abi
 from ._binding.device import memory_of
 from ._binding.library import ArgumentError, array, call, field_names
 from ._binding.memory import check_readable
 from ._engine import Engine
-from ._entries import MOMENTUM, ON_OWNER, State
+from ._entries import MOMENTUM, ON_OWNER, SECOND_MOMENT, State
 from ._layout import Holding, local_of
 from ._slot import Slot, shared
 
@@ -50,16 +52,19 @@ class Field(NamedTuple):
 
 
 def _fields(engine: Engine, slot: Slot) -> Iterator[Field]:
-    """What the library's schema says that the owners keep for a parameter."""
+    """What the library's schema says that the owners keep for a parameter.
+
+    A look-ahead is part of the delayed update; see _delay.py.
+    """
     info, name = abi.FieldInfo(), slot.name.encode()
     for field, kind in enumerate(field_names()):
         for block in range(engine.block_count(slot)):
             call("field_describe", engine.handle, name, field, block, info)
-            if abi.PLACEMENT[info.placement] == "owners" and info.per_block:
-                holding = slot.holding.stacked(slot.name, tuple(info.shape[: info.dims]))
-                yield Field(f"{kind}_{block}", kind, block, holding)
-            elif abi.PLACEMENT[info.placement] == "owners":
-                yield Field(MOMENTUM if kind == "momentum" else kind, kind, 0, slot.holding)
+            if abi.PLACEMENT[info.placement] == "owners" and kind != "look_ahead":
+                key, holding = MOMENTUM if kind == "momentum" else kind, slot.holding
+                if info.per_block or kind == SECOND_MOMENT:
+                    holding = holding.stacked(slot.name, tuple(info.shape[: info.dims]))
+                yield Field(f"{key}_{block}" if info.per_block else key, kind, block, holding)
             if not info.per_block:
                 break
 
@@ -89,6 +94,12 @@ def _scalar(number: int) -> Value:
     return Value(_SCALAR, entries.as_scalar(number))
 
 
+def _delayed(engine: Engine, slot: Slot) -> int:
+    rate = c_double()
+    call("delayed_rate_get", engine.handle, slot.name.encode(), rate)
+    return delay.mark(engine.blocks(slot)[0].delayed, rate.value)
+
+
 def _read_owners(engine: Engine) -> dict[Slot, Entry]:
     """Collective."""
     found: dict[Slot, Entry] = {}
@@ -97,13 +108,23 @@ def _read_owners(engine: Engine) -> dict[Slot, Entry]:
         for slot in engine.matrices:
             entry = found[slot] = {}
             if engine.settings.delay:
-                entry["delayed"] = _scalar(engine.blocks(slot)[0].delayed)
-            for field in _fields(engine, slot):
+                entry["delayed"] = _scalar(_delayed(engine, slot))
+            ahead = [
+                Field("look_ahead", "look_ahead", 0, slot.holding)
+            ] * engine.settings.looks_ahead
+            for field in (*_fields(engine, slot), *ahead):
                 shape, regions = field.holding.local_shape(), field.holding.regions
                 local = torch.zeros(shape, dtype=torch.float32, device=engine.device)
                 entry[field.key] = Value(field.holding, local)
                 boxes += _boxes(slot, field, (region.of_local(local) for region in regions))
     _transfer("read", engine, boxes)
+    with engine.world.together():
+        for slot, entry in found.items():
+            if MOMENTUM in entry:
+                entry[MOMENTUM] = Value(slot.holding, entry[MOMENTUM].local.to(slot.momentum_dtype))
+            if "look_ahead" in entry:
+                both = delay.packed(entry["delayed_update"].local, entry.pop("look_ahead").local)
+                entry["delayed_update"] = Value(slot.holding, both)
     return found
 
 
@@ -116,14 +137,18 @@ def read_adamw(state: State, slot: Slot) -> Entry:
 
 def _copied(slot: Slot, entry: Mapping[str, Any], key: str) -> Value:
     """A value that has been offloaded stays where it is, and so does its copy."""
-    value = entry.get(key + slot.suffix)
+    form, value = entries.form_of(slot, key), entry.get(key + slot.suffix)
     if value is None:
-        return Value(slot.holding, entries.zeros(slot))
+        return Value(form.holding, form.zeros())
     what = f"the {key} of {slot.name}"
-    if isinstance(value, torch.Tensor) and local_of(value).shape == slot.local_shape:
+    if isinstance(value, torch.Tensor) and local_of(value).shape == form.shape:
         check_readable(what, local_of(value))
-        return Value(slot.holding, local_of(value).to(torch.float32, copy=True))
-    return Value(slot.holding, entries.local_part(slot, what, value))
+        return Value(form.holding, local_of(value).to(form.dtype, copy=True))
+    return Value(form.holding, form.local_part(what, value))
+
+
+def _held_keys(slot: Slot) -> tuple[str, ...]:
+    return (MOMENTUM, SECOND_MOMENT) if slot.lines else (MOMENTUM,)
 
 
 def read_holders(state: State, slot: Slot, progress: abi.Progress, momentum: bool) -> Entry:
@@ -134,7 +159,7 @@ def read_holders(state: State, slot: Slot, progress: abi.Progress, momentum: boo
         step = torch.tensor(count, dtype=torch.float32, device=slot.weight().device)
         moments = {key: _copied(slot, entry, key) for key in adamw.KEYS[1:]}
         return {"step": Value(_SCALAR, step), **moments}
-    found = {MOMENTUM: _copied(slot, entry, MOMENTUM)} if momentum else {}
+    found = {key: _copied(slot, entry, key) for key in _held_keys(slot) if momentum}
     return found | {"step": _scalar(progress.steps), "seed": _scalar(progress.seed)}
 
 
@@ -170,8 +195,8 @@ def _foreign_for(slot: Slot, key: Any, value: Any) -> Any:
     """A saved item of somebody else's. One of the parameter's shape follows the parameter."""
     if not isinstance(value, torch.Tensor) or not value.dim() or value.shape != slot.holding.shape:
         return copy_of(value)
-    views = slot.holding.views_of(f"the saved {key} of {slot.name}", value)
-    return entries.like_parameter(slot, entries.assembled(slot, views, value.dtype))
+    form = entries.form_of(slot)._replace(dtype=value.dtype)
+    return form.wrap(form.assembled(f"the saved {key} of {slot.name}", value))
 
 
 def exported(slot: Slot, entry: Entry) -> dict[str, torch.Tensor]:
@@ -198,22 +223,49 @@ class _Writes:
         self._engine = engine
         self._boxes: list[abi.StateBox] = []
         self._staged: list[torch.Tensor] = []
+        self._rates: dict[bytes, float] = {}
+
+    def add_rate(self, slot: Slot, mark: Any) -> None:
+        if not (rate := delay.rate_of(mark)):
+            return
+        if not self._engine.settings.looks_ahead:
+            raise ArgumentError(
+                f"the state of {slot.name} has a look-ahead, so look_ahead must not be 0"
+            )
+        if not rate <= 1e15:
+            raise ArgumentError(f"the state of {slot.name} has a damaged value under 'delayed'")
+        self._rates[slot.name.encode()] = rate
 
     def add(self, what: str, slot: Slot, field: Field, value: torch.Tensor | None) -> None:
         """None stands for zeros, which are a fresh state."""
         if value is None:
             value = torch.zeros(()).expand(field.holding.shape)
-        views = field.holding.views_of(what, value)
-        views = [v.detach().to(self._engine.device, torch.float32).contiguous() for v in views]
+        views = [view.detach() for view in field.holding.views_of(what, value)]
+        self._stage(what, slot, field, views)
+        if field.kind == "delayed_update" and self._engine.settings.looks_ahead:
+            self._stage(
+                what, slot, field._replace(kind="look_ahead"), list(map(delay.ahead_of, views))
+            )
+
+    def _stage(self, what: str, slot: Slot, field: Field, views: list[torch.Tensor]) -> None:
+        views = [view.to(self._engine.device, torch.float32).contiguous() for view in views]
         _require_finite(what, views)
         # The library would refuse it too, but only after the step count has changed.
-        if field.kind == "delayed_update" and any(v.norm() > _LARGEST_FP16 for v in views):
+        if field.kind in ("delayed_update", "look_ahead") and any(
+            v.norm() > _LARGEST_FP16 for v in views
+        ):
             raise ArgumentError(f"{what} is too large")
         self._staged += views
         self._boxes += _boxes(slot, field, views)
 
     def send(self) -> None:
         """Collective."""
+        if self._engine.settings.looks_ahead:
+            names, rates = (
+                array(c_char_p, list(self._rates)),
+                array(c_double, list(self._rates.values())),
+            )
+            call("delayed_rates_set", self._engine.handle, names, rates, len(self._rates))
         _write(self._engine, self._boxes)
 
 
@@ -246,6 +298,8 @@ def send_edits(engine: Engine, state: State, deletions: bool = True) -> None:
     with engine.world.together():
         for slot in (slot for slot in engine.matrices if slot.owner_keys):
             entry = state.get(slot.param, {})
+            if torch.is_tensor(mark := entry.get("delayed" + slot.suffix)):
+                writes.add_rate(slot, mark)
             for field in _fields(engine, slot):
                 what, value = f"the {field.key} of {slot.name}", entry.get(field.key + slot.suffix)
                 if field.kind == "delayed_update" and not entry.get("delayed" + slot.suffix, True):
@@ -256,8 +310,15 @@ def send_edits(engine: Engine, state: State, deletions: bool = True) -> None:
                     pending = field.kind != "delayed_update" or engine.blocks(slot)[0].delayed
                     if not (deletions and pending):
                         continue
-                elif field.holding is slot.holding:
-                    value = slot.holding.wrap(entries.local_part(slot, what, value))
+                else:
+                    dtype = torch.float64 if field.kind == "delayed_update" else torch.float32
+                    shape = (
+                        slot.local_shape
+                        if field.holding is slot.holding
+                        else field.holding.local_shape()
+                    )
+                    form = entries.Form(slot, field.holding, shape, dtype)
+                    value = field.holding.wrap(form.local_part(what, value))
                 writes.add(what, slot, field, value)
     writes.send()
     _list_owners_state(engine, state)
@@ -289,10 +350,9 @@ class Loader:
         }
 
     def _held(self, slot: Slot, entry: dict[str, Any], key: str) -> torch.Tensor:
-        if not entry:
-            return entries.like_parameter(slot, entries.zeros(slot))
-        views = slot.holding.views_of(f"the saved {key} of {slot.name}", entry[key])
-        return entries.like_parameter(slot, entries.assembled(slot, views))
+        form, value = entries.form_of(slot, key), entry.get(key)
+        what = f"the saved {key} of {slot.name}"
+        return form.wrap(form.zeros() if value is None else form.assembled(what, value))
 
     def _adamw(self, slot: Slot, entry: dict[str, Any]) -> dict[str, torch.Tensor]:
         count = float(entry.get("step", 0))
@@ -307,6 +367,7 @@ class Loader:
             )
         if delayed and entry.get("delayed_update") is None:
             raise ArgumentError(f"the saved state of {slot.name} has no delayed_update")
+        self._writes.add_rate(slot, entry.get("delayed", 0))
         if "seed" in entry:
             self._progress = (int(entry["step"]), int(entry["seed"]))
         for field in _fields(engine, slot):
@@ -315,11 +376,10 @@ class Loader:
                 self.lacks_spectra = True
             if delayed or field.kind != "delayed_update":
                 self._writes.add(f"the saved {field.key} of {slot.name}", slot, field, value)
-        if not engine.holders:
-            return {}
-        momentum = self._held(slot, entry, MOMENTUM)
-        _require_finite(f"the saved {MOMENTUM} of {slot.name}", [local_of(momentum)])
-        return {MOMENTUM: momentum}
+        held = {key: self._held(slot, entry, key) for key in _held_keys(slot) if engine.holders}
+        for key, value in held.items():
+            _require_finite(f"the saved {key} of {slot.name}", [local_of(value)])
+        return held
 
     def commit(self, state: State) -> None:
         """Collective. Replaces the entries of the engine's parameters."""

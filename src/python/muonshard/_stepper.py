@@ -23,6 +23,7 @@ from torch.optim.optimizer import ParamsT
 from . import _adamw as adamw
 from . import _join as join
 from . import _keys as keys
+from . import _metrics as metrics
 from . import _options as options
 from . import _scaler as scaler
 from . import _state as state
@@ -32,12 +33,13 @@ from ._binding.library import ArgumentError, Error, call
 from ._binding.memory import has_address
 from ._binding.world import World
 from ._checkpoints.save import StrPath
-from ._engine import Engine, Settings
+from ._engine import Engine
 from ._entries import Entries
 from ._launch import group_of, world_of
 from ._layout import Layouts, Local, Replicated, Sharded, declared, local_of, plain_name, suffix_of
 from ._options import Group
 from ._replicas import ADVICE
+from ._settings import DELAY_AFTER, LOOK_AHEAD, Settings
 from ._slot import Slot, gradient_of
 
 _MOST_SKIPS = 10
@@ -75,7 +77,13 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
         floor: float | None = None,
         spectral: str = "sign",
         spectral_argument: float | None = None,
+        normalize: str | None = None,
+        normalize_beta: float | None = None,
+        cautious: bool = False,
+        hyperball: bool = False,
+        update_rms: float | None = None,
         momentum_on: str = "auto",
+        momentum_dtype: torch.dtype = torch.float32,
         gradients: str = "reduced",
         max_grad_norm: float | None = None,
         layouts: Layouts | None = None,
@@ -84,6 +92,8 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
         bf16_wire: bool = False,
         early: bool = False,
         delay: bool = False,
+        look_ahead: float = LOOK_AHEAD,
+        delay_after: int = DELAY_AFTER,
         mixed: bool = False,
         policy: str = "balanced",
         profile: StrPath | None = None,
@@ -120,6 +130,9 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
             mixed=mixed,
             early=early,
             delay=delay,
+            look_ahead=look_ahead,
+            delay_after=delay_after,
+            momentum_dtype=momentum_dtype,
             policy=policy,
             profile=None if profile is None else os.fsencode(profile),
             trace=None if trace is None else os.fsencode(trace),
@@ -140,7 +153,14 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
             "spectral": spectral,
             "spectral_argument": spectral_argument,
             **options.GEOMETRY,
-            **options.stated(floor=floor),
+            **options.stated(
+                floor=floor,
+                normalize=normalize,
+                normalize_beta=normalize_beta,
+                cautious=cautious,
+                hyperball=hyperball,
+                update_rms=update_rms,
+            ),
         }
         self._built = False
         if not isinstance(params, torch.Tensor):
@@ -206,7 +226,7 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
         try:
             super().add_param_group(group)
             options.check_group(group)
-            options.check_variants(group, self._settings.early, self._settings.delay)
+            options.check_maximize(group, self._settings.early)
             if self._built:
                 keys.check_read([group], self.param_groups, self.defaults)
         except Exception:
@@ -312,8 +332,7 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
             if fits and not engine.owners_state_was_edited(self.state):
                 engine.lend_momenta(self.state)
                 may_scale = loss_scale != 1 or self._settings.max_grad_norm is not None
-                passive = adamw.Step(engine, self.state, may_scale)
-                cautious = variants.CautiousDecay(engine, groups)
+                passive = adamw.Step(engine, groups, self.state, may_scale)
                 ready = True
         except Exception as error:
             failure = error
@@ -326,7 +345,6 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
             engine.end()
         if verdict.skipped:
             return None if self._catch_up(engine, failure, fits) else verdict
-        cautious.undo_opposed()
         engine.show_progress()
         return verdict
 
@@ -479,6 +497,20 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
             everyone = (abi.Stats * (engine.world.trainers + engine.world.services))()
             call("stats_gather", engine.handle, everyone)
             return [engine.report(stats) for stats in everyone]
+
+    def metrics(self) -> dict[str, float]:
+        """Collective. Figures for every matrix of the job, ready for TensorBoard or W&B.
+
+        The keys are `gradient_norm/NAME`, `update_rms/NAME` and `momentum_norm/NAME`, followed by
+        `/3` for matrix 3 of a stack and by `/block_1` for block 1 of a split. The first two are of
+        the latest step. Steps are recorded from the first call on, and before it only the first
+        step is, so the first call may lack them.
+        """
+        with self._lock:
+            engine = self._current()
+            with engine.world.together():
+                engine.lend_momenta(self.state)
+            return metrics.gather(engine)
 
     def methods(self) -> dict[str, list[str]]:
         """Collective. By parameter, the method that each block of its split has resolved to."""

@@ -175,8 +175,8 @@ def check_fsdp2_and_expert_parallelism_step_as_a_whole_model_and_resume():
         same(trained("ep", "ep", resume=True), expert)
         for weights in (expert, trained("fsdp", "fsdp"), trained("ep", "fsdp", resume=True)):
             torch.testing.assert_close(weights, expected, atol=RATE / 100, rtol=0)
-        delayed = trained("delay", "fsdp", delay=True)
-        same(trained("delay", "fsdp", resume=True, delay=True), delayed)
+        delayed = trained("delay", "fsdp", delay=True, delay_after=0)
+        same(trained("delay", "fsdp", resume=True, delay=True, delay_after=0), delayed)
 
 
 def check_the_page_trains_under_fsdp2():

@@ -99,7 +99,11 @@ def check_fsdp2_trains_as_a_plain_loop_and_resumes():
 
 def check_mixed_precision_resumes():
     resumed("trainer fsdp bf16", "SHARDED_STATE_DICT", bf16=True)
-    resumed("trainer ddp bf16", bf16=True, muon={"momentum_on": "owners", "delay": True})
+    resumed(
+        "trainer ddp bf16",
+        bf16=True,
+        muon={"momentum_on": "owners", "delay": True, "delay_after": 0},
+    )
 
 
 def check_lora_resumes_and_leaves_the_base_as_it_is():

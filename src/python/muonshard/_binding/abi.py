@@ -26,7 +26,8 @@ STATUS = ("ok", "argument", "mismatch", "state", "memory", "device", "transport"
 METHOD = ("auto", "gram_ns", "gram_rational", "streaming_power", "newton_schulz")
 SPECTRAL = ("sign", "clip", "power")
 CUT = ("default", "stack", "flatten", "passive")
-SCALE = ("original", "match_rms_adamw")
+SCALE = ("original", "match_rms_adamw", "spectral", "none")
+NORMALIZE = ("none", "rows", "long_side")
 DEVICE = ("cpu", "cuda")
 TRANSPORT = ("auto", "staged")
 POLICY = ("balanced", "m2n", "round_robin", "equal_counts")
@@ -118,6 +119,12 @@ class Parameter(Structure):
         ("partial", c_bool),
         ("scale", c_int),
         ("method", MethodOptions),
+        ("momentum_type", c_int),
+        ("normalize", c_int),
+        ("normalize_beta", c_double),
+        ("update_rms", c_double),
+        ("cautious", c_bool),
+        ("hyperball", c_bool),
     )
 
 
@@ -138,6 +145,8 @@ class Piece(Structure):
         ("weight", Tensor),
         ("momentum", Tensor),
         ("holds_momentum", c_bool),
+        ("second_moment", c_void_p),
+        ("holds_second_moment", c_bool),
     )
 
 
@@ -176,6 +185,8 @@ class Config(Structure):
         ("policy", c_int),
         ("profile_path", c_char_p),
         ("trace_prefix", c_char_p),
+        ("look_ahead", c_double),
+        ("delay_after", c_int64),
     )
 
 
@@ -288,6 +299,17 @@ class Stats(Structure):
         ("sent_bytes", c_int64),
         ("received_bytes", c_int64),
         ("seconds", c_double * PHASE_COUNT),
+    )
+
+
+class Metrics(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("stack_index", c_int32),
+        ("block", c_int32),
+        ("gradient_norm", c_double),
+        ("update_rms", c_double),
+        ("momentum_norm", c_double),
     )
 
 

@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import os
 from collections.abc import Sequence
-from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int32, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -80,6 +80,10 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
         _OUT,
     ),
     "momentum_move": (STATUS, _HANDLE, c_int64, POINTER(abi.Tensor)),
+    "second_moment_move": (STATUS, _HANDLE, c_int64, c_void_p),
+    "delayed_rate_get": (STATUS, _HANDLE, c_char_p, POINTER(c_double)),
+    "delayed_rates_set": (STATUS, _HANDLE, POINTER(c_char_p), POINTER(c_double), c_int64),
+    "metrics_gather": (STATUS, _HANDLE, c_void_p, POINTER(POINTER(abi.Metrics)), POINTER(c_int64)),
     "optimizer_replan": (
         STATUS,
         _HANDLE,

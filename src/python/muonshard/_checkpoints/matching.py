@@ -103,7 +103,7 @@ def group_from_checkpoint(
         return group
     own = set(GEOMETRY)
     if group["algorithm"] == "adamw":
-        own |= {*METHOD, "adjust_lr_fn"}
+        own |= {*METHOD, *options.RULES, "adjust_lr_fn"}
     elif change_methods:
         own |= set(METHOD)
     for key, conflict in _conflicts(fitting, own).items():

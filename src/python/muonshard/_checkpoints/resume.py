@@ -156,7 +156,7 @@ class Resumption:
             dtype, device = saved.forms[label][0], self._engine.device
             local = torch.empty(slot.local_shape, dtype=dtype, device=device)
             self._take(label, Value(slot.holding, local))
-            items[key] = entries.like_parameter(slot, local)
+            items[key] = entries.form_of(slot).wrap(local)
         self._foreign.append((state[slot.param], items))
 
     def _was_reduced_to_one_rank(self, model: ModelState, entry: Entry, label: str) -> bool:

@@ -1,0 +1,32 @@
+/* The figures of muon_metrics_gather(). Gradients and updates are gone soon after a step, so a step
+ * that is recorded measures them, each where it lies. The sums stay on the device until they are
+ * asked for. */
+#ifndef MUON_RECORDER_H
+#define MUON_RECORDER_H
+
+#include "step/decision.h"
+#include "step/workspace.h"
+
+typedef struct muon_recorder {
+  const muon_decision *decision;
+  const muon_workspace *workspace;
+  bool asked; /* from then on every step is recorded; before, only a plan's first */
+  bool stepped;
+  bool on;           /* for the open step, and afterwards for the latest */
+  double loss_scale; /* of that step */
+  muon_tally *tallies;
+  muon_metrics *metrics; /* one per matrix of the job, once asked for */
+} muon_recorder;
+
+/* The first two members are set. */
+muon_status muon_recorder_create(muon_recorder *r);
+void muon_recorder_destroy(muon_recorder *r);
+
+/* After a verdict to step: sets `on`, and measures the gradients that need no averaging. */
+muon_status muon_recorder_begin(muon_recorder *r);
+/* Measure a round's averaged gradients once they are gathered, or its finished updates. */
+muon_status muon_recorder_round(const muon_recorder *r, int32_t round, bool updates);
+/* Collective, service ranks included. Fills `metrics`. */
+muon_status muon_recorder_share(muon_recorder *r);
+
+#endif
