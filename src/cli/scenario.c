@@ -12,6 +12,7 @@ enum {
   METHOD,
   NS_STEPS,
   TOLERANCE,
+  FLOOR,
   DTYPE,
   POLICY,
   PROFILE,
@@ -50,6 +51,8 @@ static const struct argp_option options[] = {
     {"ns-steps", NS_STEPS, "N", 0, "Newton-Schulz steps", 0},
     {"tolerance", TOLERANCE, "X", 0, "gram_rational's largest distance of a singular value from 1",
      0},
+    {"floor", FLOOR, "X", 0,
+     "The least singular value that --tolerance covers, as a share of the norm", 0},
     {"policy", POLICY, "NAME", 0, "balanced (default), m2n, round_robin or equal_counts", 0},
     {"profile", PROFILE, "FILE", 0, "Costs that 'bench --write-profile' measured", 0},
     {"json", JSON, NULL, 0, "Print JSON", -1},
@@ -135,6 +138,9 @@ static error_t parse(int key, char *text, struct argp_state *state) {
     break;
   case TOLERANCE:
     s->common.method.tolerance = (float)muon_cli_real(state, "--tolerance", text, 0, 1);
+    break;
+  case FLOOR:
+    s->common.method.floor = muon_cli_real(state, "--floor", text, 0, 1);
     break;
   case POLICY:
     s->config.policy = muon_cli_choice(state, "--policy", text, policy_name);

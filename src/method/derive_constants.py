@@ -1,7 +1,7 @@
 """Derives gram_rational's constants: python derive_constants.py | clang-format > constants.c
 
 The best weights of given functions solve a linear Chebyshev problem, which Remez's exchange does
-exactly. The fraction's poles are then moved by a simplex search. rational.h has the forms.
+exactly. The fraction's poles are then moved by a simplex search. forms.h has the forms.
 """
 
 import math
@@ -60,7 +60,7 @@ def fraction() -> str:
     logs = minimize(lambda logs: fit(logs)[1], start, method="Nelder-Mead", options=options).x
     weights, distance = fit(logs)
     poles = f"{{{literals(weights[2:])}}}, {{{literals(np.exp(logs))}}}"
-    return f"{tolerance(distance)}, {literals(weights[:2])}, {poles}"
+    return f"{tolerance(distance)}, {literals(weights[:2])}, {POLES}, {poles}"
 
 
 def form(distance: float, first: list[float], steps: list[str]) -> str:

@@ -4,23 +4,26 @@
 
 #include <math.h>
 
-double muon_fraction_gain(double s) {
-  const muon_fraction *f = &muon_fraction_constants;
+double muon_gain_of(const muon_fraction *f, double s) {
   double gain = f->constant + f->slope * s * s;
-  for (int i = 0; i < MUON_POLES; i++) gain += f->weights[i] / (s * s + f->shifts[i]);
+  for (int i = 0; i < f->poles; i++) gain += f->weights[i] / (s * s + f->shifts[i]);
   return gain;
 }
 
-static muon_status sum_fractions(const muon_frame *frame, muon_stack g, muon_stack q) {
-  const muon_fraction *f = &muon_fraction_constants;
+double muon_fraction_gain(double s) { return muon_gain_of(&muon_fraction_constants, s); }
+
+/* Forms G, and from it Q. */
+static muon_status sum_fractions(const muon_frame *frame, const muon_fraction *f) {
+  const muon_stack g = frame->rational.gram, q = frame->rational.q;
   const muon_stack t = frame->rational.inverse_factor;
   muon_sum sum = {.terms = {{f->slope, g}}, .identity = f->constant};
+  MUON_TRY(muon_audited_gram(frame, g));
   /* The largest term comes last, so that it is rounded once. */
-  for (int i = MUON_POLES - 1; i >= 0; i--) {
+  for (int i = f->poles - 1; i >= 0; i--) {
     const float bound = muon_frame_bound(frame, 2 / sqrtf(f->shifts[i]));
     MUON_TRY(muon_inverse_cholesky(frame, (muon_inversion){g, MUON_FILL_SYMMETRIC, f->shifts[i],
                                                            frame->rational.schur, t,
-                                                           .zeroed = i < MUON_POLES - 1}));
+                                                           .zeroed = i < f->poles - 1}));
     MUON_TRY(muon_multiply(
         frame, (muon_product){q, f->weights[i], muon_transposed(t), t, sum,
                               i ? MUON_FILL_LOWER : MUON_FILL_SYMMETRIC, .a_fill = MUON_FILL_UPPER,
@@ -42,18 +45,38 @@ static muon_frame for_newton_schulz(const muon_frame *frame) {
   return other;
 }
 
-static muon_status run(const muon_frame *frame) {
+/* One pass. Q X goes to `next`, or with NULL to the jobs. */
+static muon_status run_fraction(const muon_frame *frame, const muon_fraction *f,
+                                const muon_stack *next) {
   const muon_stack q = frame->rational.q;
-  const muon_halley *halley = muon_halley_form(frame->recipe);
-  if (halley) return muon_halley_run(frame, halley);
-  MUON_TRY(muon_audited_gram(frame, frame->rational.gram));
-  MUON_TRY(sum_fractions(frame, frame->rational.gram, q));
+  const float bound = 2 * (float)muon_gain_of(f, 0);
+  MUON_TRY(sum_fractions(frame, f));
   if (frame->x.type == MUON_BF16) return muon_bf16_finish(frame);
-  if (frame->recipe->form == MUON_FORM_FRACTION)
-    return muon_deliver(frame, q, 2 * (float)muon_fraction_gain(0), frame->x, 0);
-  MUON_TRY(muon_plain(frame, frame->iterates[0], q, frame->x));
-  const muon_frame polishing = for_newton_schulz(frame);
-  return muon_ns_polish(&polishing, frame->iterates[0]);
+  if (!next) return muon_deliver(frame, q, bound, frame->x, 0);
+  return muon_multiply(frame, (muon_product){*next, 1, q, frame->x,
+                                             .a_bound = muon_frame_bound(frame, bound),
+                                             .b_bound = muon_frame_bound(frame, 2 * MUON_X_NORM)});
+}
+
+static muon_status run_passes(muon_frame frame) {
+  const muon_passes *passes = &frame.recipe->passes;
+  for (int32_t i = 0; i < passes->count; i++) {
+    const muon_stack *next = i + 1 < passes->count ? &frame.iterates[0] : NULL;
+    MUON_TRY(frame.x.type == MUON_F16 ? muon_halley_run(&frame, &passes->halleys[i], next)
+                                      : run_fraction(&frame, &passes->fractions[i], next));
+    /* The CPU's next audit would clear the flags of a pass that has failed. */
+    if (muon_frame_algebra(&frame)->spread && *frame.work.flags) break;
+    frame.x = frame.iterates[0];
+    frame.work.owed = NULL; /* the first Q has taken it up */
+  }
+  return MUON_OK;
+}
+
+static muon_status run(const muon_frame *frame) {
+  if (frame->recipe->form == MUON_FORM_FITTED) return run_passes(*frame);
+  const muon_halley *halley = muon_halley_form(frame->recipe);
+  return halley ? muon_halley_run(frame, halley, NULL)
+                : run_fraction(frame, &muon_fraction_constants, NULL);
 }
 
 static muon_status repair(const muon_frame *frame, int32_t flags) {
@@ -61,7 +84,7 @@ static muon_status repair(const muon_frame *frame, int32_t flags) {
   return muon_ns_redo(&fallback, flags);
 }
 
-/* Takes the fastest form that meets the tolerance. */
+/* Takes the fastest form that meets the floor and the tolerance. */
 static muon_status resolve(const muon_method_options *options, muon_recipe *recipe) {
   /* Below this size, bf16 saves no more than its correction costs. */
   const bool bf16 = recipe->device == MUON_DEVICE_CPU &&
@@ -71,40 +94,69 @@ static muon_status resolve(const muon_method_options *options, muon_recipe *reci
     muon_rational_form form;
     float tolerance;
     muon_dtype type;
-  } forms[] = {{MUON_FORM_HALLEY_SQUARES, muon_halley_forms[0].tolerance, MUON_F16},
-               {MUON_FORM_HALLEY_CUBIC, muon_halley_forms[1].tolerance, MUON_F16},
-               {MUON_FORM_FRACTION, muon_fraction_constants.tolerance, bf16 ? MUON_BF16 : MUON_F32},
-               {MUON_FORM_POLISHED, MUON_POLISHED_TOLERANCE, MUON_F32}},
-    *chosen = forms + (muon_suits_fp16(recipe) ? 0 : MUON_HALLEY_FORMS);
-  const float asked = options->tolerance != 0 ? options->tolerance : 1;
-  while (chosen < forms + sizeof forms / sizeof *forms - 1 && chosen->tolerance > asked) chosen++;
-  recipe->form = chosen->form;
-  recipe->tolerance = chosen->tolerance;
-  recipe->type = chosen->type;
-  return muon_ns_set_steps(
-      options, chosen->form == MUON_FORM_POLISHED ? MUON_EXPRESS_STEPS : MUON_DEFAULT_STEPS,
-      recipe);
+  } forms[] = {
+      {MUON_FORM_HALLEY_SQUARES, muon_halley_forms[0].tolerance, MUON_F16},
+      {MUON_FORM_HALLEY_CUBIC, muon_halley_forms[1].tolerance, MUON_F16},
+      {MUON_FORM_FRACTION, muon_fraction_constants.tolerance, bf16 ? MUON_BF16 : MUON_F32}};
+  const double floor = options->floor != 0 ? options->floor : MUON_RATIONAL_LOW;
+  const bool low = floor < MUON_RATIONAL_LOW;
+  const float usual = low ? MUON_LOW_FLOOR_TOLERANCE : 1;
+  const float asked = options->tolerance != 0 ? options->tolerance : usual;
+  const size_t count = low ? 0 : sizeof forms / sizeof *forms;
+  for (size_t i = muon_suits_fp16(recipe) ? 0 : MUON_HALLEY_FORMS; i < count; i++) {
+    if (forms[i].tolerance > asked) continue;
+    if (forms[i].type != MUON_F16 && muon_suits_fp16(recipe)) break; /* two in fp16 are faster */
+    recipe->form = forms[i].form;
+    recipe->tolerance = forms[i].tolerance;
+    recipe->type = forms[i].type;
+    return muon_ns_set_steps(options, MUON_DEFAULT_STEPS, recipe);
+  }
+  return muon_fit_recipe(floor, asked, recipe);
+}
+
+/* Two thirds of the inverse are its factorization, which needs more than halves. */
+static muon_flops halley_cost(const muon_halley *form, double pass, double cube) {
+  double total = pass + form->step_count * cube;
+  if (form->shift == 0) return (muon_flops){total, total};
+  total += form->step_count ? 2 * cube : cube; /* the inverse, and Z H */
+  return (muon_flops){total, total - 2 * cube / 3};
 }
 
 static muon_flops cost(const muon_recipe *recipe, double pass, double cube) {
-  const muon_halley *halley = muon_halley_form(recipe);
-  const double polish = recipe->form == MUON_FORM_POLISHED ? pass + cube : 0;
-  const double total = pass + (halley ? 2 + halley->step_count : MUON_POLES) * cube + polish;
-  return (muon_flops){total, halley ? total - 2 * cube / 3 : recipe->type == MUON_F32 ? 0 : pass};
+  const muon_passes *passes = &recipe->passes;
+  if (muon_halley_form(recipe)) return halley_cost(muon_halley_form(recipe), pass, cube);
+  if (recipe->form == MUON_FORM_FRACTION)
+    return (muon_flops){pass + MUON_POLES * cube, recipe->type == MUON_F32 ? 0 : pass};
+  muon_flops sum = {0};
+  for (int32_t i = 0; i < passes->count; i++) {
+    const muon_flops one = recipe->type == MUON_F16
+                               ? halley_cost(&passes->halleys[i], pass, cube)
+                               : (muon_flops){pass + passes->fractions[i].poles * cube};
+    sum.total += one.total;
+    sum.half += one.half;
+  }
+  return sum;
 }
 
 static void place(muon_frame *frame, muon_dtype type, muon_pool *kept, muon_pool *scratch) {
   muon_rational_buffers *b = &frame->rational;
   muon_stack *const squares[] = {&b->gram, &b->q, &b->schur, &b->inverse_factor};
   muon_stack *const thin[] = {&b->probes, &b->images, &b->basis};
-  frame->x = muon_take_like_x(frame, kept, type, type == MUON_F32 ? 0 : MUON_RANK);
+  const int64_t extra = type == MUON_F32 ? 0 : MUON_RANK;
+  frame->x = muon_take_like_x(frame, kept, type, extra);
   if (type == MUON_F16) muon_halley_place(frame, scratch);
   for (int i = 0; i < 4 && type != MUON_F16; i++)
     *squares[i] = muon_take(scratch, MUON_F32, frame->n, frame->n);
   for (int i = 0; i < 3 && type == MUON_BF16; i++)
     *thin[i] = muon_take(scratch, MUON_F32, frame->n, MUON_RANK + MUON_PROBES);
-  muon_ns_place_iterates(frame, scratch,
-                         frame->recipe->form == MUON_FORM_POLISHED ? scratch->count : 1, 1);
+  if (frame->recipe->passes.count < 2) {
+    muon_ns_place_iterates(frame, scratch, 1, 1);
+    return;
+  }
+  /* The first pass's result also serves the fallback as its first iterate. */
+  const muon_stack between = muon_take_like_x(frame, scratch, type, extra);
+  muon_ns_place_iterates(frame, scratch, 0, 1);
+  frame->iterates[0] = between;
 }
 
 const muon_method_entry muon_gram_rational = {

@@ -9,14 +9,7 @@
 #define MUON_METHOD_H
 
 #include "device/algebra.h"
-
-/* The forms of gram_rational; rational.h has their formulas. */
-typedef enum muon_rational_form {
-  MUON_FORM_FRACTION, /* also in the recipes of other methods */
-  MUON_FORM_POLISHED,
-  MUON_FORM_HALLEY_SQUARES,
-  MUON_FORM_HALLEY_CUBIC
-} muon_rational_form;
+#include "method/forms.h"
 
 /* A method, resolved for one shape and one kind of device. It is plain data with zeroed padding:
  * matrices whose recipes have equal bytes may share a batch. */
@@ -30,7 +23,8 @@ typedef struct muon_recipe {
   float coefficients[MUON_MAX_STEPS][3];
   bool restart_after[MUON_MAX_STEPS];
   muon_rational_form form;
-  float tolerance; /* that the form reaches */
+  muon_passes passes; /* of MUON_FORM_FITTED */
+  float tolerance;    /* that the form reaches */
   muon_spectral spectral;
   float spectral_argument;
   /* What a sound update keeps to. One that does not is redone. */

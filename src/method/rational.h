@@ -1,6 +1,7 @@
 /* gram_rational: update = Q X, where Q is one rational function of G = X X^T. Nothing is iterated,
  * so no error grows, and X enters only two products. The function comes in two kinds of form:
- * partial fractions (gram_rational.c, with bf16.c) and a Halley step (halley.c).
+ * partial fractions (gram_rational.c, with bf16.c) and a Halley step (halley.c). forms.h has their
+ * formulas. The default constants are in constants.c, and fit.c computes those for other requests.
  *
  * The gain is what Q multiplies a singular value s by, ideally 1 / s. It is about 1000 on the
  * smallest ones and has to be right to a few hundredths on the largest, so G and its inverses need
@@ -10,52 +11,15 @@
 
 #include "method/frame.h"
 
-/* Tolerances are distances from 1 of the singular values from this one up, for X of norm 1. */
+/* Tolerances are distances from 1 of the singular values from a floor up, for X of norm 1. This is
+ * the default floor, and that of the forms in constants.c. */
 #define MUON_RATIONAL_LOW 1.25e-3
+#define MUON_LEAST_FLOOR 2e-5
+#define MUON_LEAST_TOLERANCE 0.001F
+/* The default under a lower floor. The published schedules of eight and ten steps reach as much. */
+#define MUON_LOW_FLOOR_TOLERANCE 0.01F
 
-#define MUON_POLES 3
-
-/* gain(s) = constant + slope s^2 + the sum of weight / (s^2 + shift). An inverse costs n^3 FLOPs,
- * like one symmetric product, and gains far more. */
-typedef struct muon_fraction {
-  float tolerance;
-  float constant;
-  float slope;
-  float weights[MUON_POLES];
-  float shifts[MUON_POLES];
-} muon_fraction;
-
-/* The forms for tensor cores, where an inverse costs as much as six fp16 products. They take one:
- *
- *   W = shift (G + shift I)^-1      H = u I + v W      A = W + slope G + offset I      Q = Z H
- *
- * H is a weighted Halley step, which brings the singular values within a factor of 6 of each other.
- * Z finishes the job with a few symmetric products, of which each is one of these steps. */
-typedef enum muon_operand { MUON_G, MUON_H, MUON_A, MUON_M, MUON_Z, MUON_OPERANDS } muon_operand;
-
-/* to = alpha left right + the terms + identity I */
-typedef struct muon_halley_step {
-  muon_operand to;
-  float alpha;
-  muon_operand left;
-  muon_operand right;
-  struct {
-    float scale;
-    muon_operand operand;
-  } terms[2];
-  float identity;
-} muon_halley_step;
-
-typedef struct muon_halley {
-  float tolerance;
-  float shift;
-  float u;
-  float v;
-  float slope;
-  float offset;
-  int32_t step_count;
-  muon_halley_step steps[3]; /* the last one gives Z, wherever it puts it */
-} muon_halley;
+#define MUON_POLES 3 /* of the default fraction */
 
 /* One of the two squares of halves that a square of floats has room for. */
 static inline muon_stack muon_half_of(muon_stack singles, int which) {
@@ -68,20 +32,24 @@ static inline muon_stack muon_half_of(muon_stack singles, int which) {
 extern const muon_fraction muon_fraction_constants;
 extern const muon_halley muon_halley_forms[MUON_HALLEY_FORMS]; /* as in muon_rational_form */
 
-/* A classical Newton-Schulz step takes a distance d from 1 to 2.5 d^3. More poles would be cheaper,
- * but they only fit the rounded G more closely, while this step corrects G's errors too. */
-#define MUON_POLISHED_TOLERANCE 0.001F
-
-/* NULL for any other form or method. */
+/* The recipe's form in that table; NULL for any other form or method. */
 static inline const muon_halley *muon_halley_form(const muon_recipe *recipe) {
   const int index = (int)recipe->form - MUON_FORM_HALLEY_SQUARES;
   return index < 0 ? NULL : &muon_halley_forms[index];
 }
 
+double muon_gain_of(const muon_fraction *fraction, double s);
+/* That of the default fraction. */
 double muon_fraction_gain(double s);
 
+/* Gives a recipe that has its shape and device the cheapest MUON_FORM_FITTED for a request, with
+ * its type, and a Newton-Schulz fallback that meets the request too. */
+muon_status muon_fit_recipe(double floor, float tolerance, muon_recipe *recipe);
+
 void muon_halley_place(muon_frame *frame, muon_pool *scratch);
-muon_status muon_halley_run(const muon_frame *frame, const muon_halley *form);
+/* One pass. Q X goes to `next`, or with NULL to the jobs. */
+muon_status muon_halley_run(const muon_frame *frame, const muon_halley *form,
+                            const muon_stack *next);
 /* Finishes from G and the fraction's Q. If bf16 has too few bits for this X, it delivers nothing
  * and flags the matrix as MUON_FLAG_INEXACT. */
 muon_status muon_bf16_finish(const muon_frame *frame);

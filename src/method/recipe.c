@@ -45,8 +45,10 @@ static muon_status check_options(const muon_method_options *o) {
     MUON_REQUIRE(isfinite(o->coefficients[i]), "a coefficient of Newton-Schulz step %d is %g",
                  i / 3 + 1, o->coefficients[i]);
   }
-  MUON_REQUIRE(o->tolerance == 0 || (o->tolerance >= MUON_POLISHED_TOLERANCE && o->tolerance < 1),
-               "the tolerance is %g; it must be in [%g, 1)", o->tolerance, MUON_POLISHED_TOLERANCE);
+  MUON_REQUIRE(o->tolerance == 0 || (o->tolerance >= MUON_LEAST_TOLERANCE && o->tolerance < 1),
+               "the tolerance is %g; it must be in [%g, 1)", o->tolerance, MUON_LEAST_TOLERANCE);
+  MUON_REQUIRE(o->floor == 0 || (o->floor >= MUON_LEAST_FLOOR && o->floor < 1),
+               "the floor is %g; it must be in [%g, 1)", o->floor, MUON_LEAST_FLOOR);
   const float argument = o->spectral_argument;
   switch (o->spectral) {
   case MUON_SPECTRAL_SIGN:
@@ -79,6 +81,8 @@ static muon_status choose_method(const muon_method_options *o, muon_method *meth
                m->name);
   MUON_REQUIRE(o->tolerance == 0 || m->takes_tolerance,
                "%s takes no tolerance; only gram_rational does", m->name);
+  MUON_REQUIRE(o->floor == 0 || m->takes_tolerance, "%s takes no floor; only gram_rational does",
+               m->name);
   MUON_REQUIRE(!spectral || m->takes_spectral,
                "%s takes no spectral function; only streaming_power does", m->name);
   return MUON_OK;
@@ -116,7 +120,8 @@ muon_status muon_recipe_resolve(const muon_method_options *options, muon_device_
 
 muon_method muon_method_for_few(const muon_method_options *options, const muon_recipe *resolved,
                                 int64_t count) {
-  if (options->method != MUON_METHOD_AUTO || options->tolerance != 0 || !muon_halley_form(resolved))
+  if (options->method != MUON_METHOD_AUTO || options->tolerance != 0 || options->floor != 0 ||
+      !muon_halley_form(resolved))
     return MUON_METHOD_AUTO;
   const double n = (double)muon_min(resolved->rows, resolved->cols);
   const double m = (double)muon_max(resolved->rows, resolved->cols);

@@ -1,6 +1,6 @@
 /* Runs workloads on the CUDA device through the public calls, for tests/gpu/predict.
  *
- *   gpu-workload CALL:METHOD:COUNTxROWSxCOLS...
+ *   gpu-workload CALL:METHOD[@FLOOR]:COUNTxROWSxCOLS...
  *   gpu-workload --shapes CONFIG.json       lists the ROWS COLS of a model's matrices instead
  *   gpu-workload                            prints the device's name
  *
@@ -15,7 +15,7 @@
 #include <string.h>
 
 typedef struct workload {
-  muon_method method;
+  muon_method_options method;
   int64_t shape[3];
   muon_device *device; /* for the tensors */
   muon_event *event;
@@ -70,7 +70,7 @@ static muon_status orthogonalize(workload *w, const muon_config *config) {
                                         .type = MUON_BF16,
                                         .input.data = w->tensors[0],
                                         .output.data = w->tensors[1],
-                                        .method.method = w->method};
+                                        .method = w->method};
   muon_orthogonalizer *orthogonalizer = NULL;
   MUON_TRY(muon_orthogonalizer_create(config, &orthogonalizer));
   const muon_status status = run_twice(w, orthogonalize_once, orthogonalizer, &args);
@@ -83,7 +83,7 @@ static muon_status step(workload *w, const muon_config *config) {
   const muon_piece piece = {.parameter = {.name = "experts",
                                           .dims = 3,
                                           .shape = {w->shape[0], w->shape[1], w->shape[2]},
-                                          .method.method = w->method},
+                                          .method = w->method},
                             .whole = true,
                             .weight.data = w->tensors[1]};
   const muon_step_args args = {.groups = &(muon_group)MUON_GROUP_INIT,
@@ -99,13 +99,15 @@ static muon_status step(workload *w, const muon_config *config) {
 
 static muon_status run(workload *w, char *text) {
   const char *call = strsep(&text, ":");
-  const char *method = strsep(&text, ":");
+  char *floor = strsep(&text, ":");
+  const char *method = strsep(&floor, "@");
   for (int i = 0; i < 3; i++) w->shape[i] = text ? strtol(strsep(&text, "x"), NULL, 10) : 0;
   const bool steps = strcmp(call, "step") == 0;
   MUON_REQUIRE((steps || strcmp(call, "orthogonalize") == 0) && w->shape[0] > 0 &&
                    w->shape[1] > 0 && w->shape[2] > 0 && w->shape[2] % 8 == 0,
-               "a workload is CALL:METHOD:COUNTxROWSxCOLS, with COLS a multiple of 8");
-  MUON_TRY(muon_method_parse(method, &w->method));
+               "a workload is CALL:METHOD[@FLOOR]:COUNTxROWSxCOLS, with COLS a multiple of 8");
+  MUON_TRY(muon_method_parse(method, &w->method.method));
+  w->method.floor = floor ? strtod(floor, NULL) : 0;
   const muon_config config = {.size = sizeof config, .device = MUON_DEVICE_CUDA};
   MUON_TRY(steps ? step(w, &config) : orthogonalize(w, &config));
   for (int i = 0; i < 2; i++)

@@ -21,10 +21,10 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def predicted_ms(workloads, path):
+def predicted_ms(workloads, path, method="auto"):
     return (
         1e3
-        * report.price(run.lines for run in report.counted(BUILD, workloads, "auto", path)).seconds
+        * report.price(run.lines for run in report.counted(BUILD, workloads, method, path)).seconds
     )
 
 
@@ -39,6 +39,13 @@ def test_the_list_gives_the_peers_their_published_times():
 def test_auto_is_predicted_to_beat_quack(path):
     for workloads in report.SUITES.values():
         assert predicted_ms(workloads, path) < 1e3 * report.price_peer("quack", workloads).seconds
+
+
+@pytest.mark.parametrize(("steps", "floor"), report.FLOORS.items())
+def test_a_low_floor_is_predicted_at_four_times_the_speed_of_its_steps(steps, floor):
+    stage = report.SUITES["stage"]
+    theirs = 1e3 * report.price_peer("pytorch", stage, steps).seconds
+    assert 4 * predicted_ms(stage, "hopper", f"auto@{floor}") <= theirs
 
 
 def test_the_log_accounts_for_the_methods_arithmetic():

@@ -59,7 +59,8 @@ function(add_emulated_test name hopper)
 endfunction()
 
 add_emulated_test(device 0 ${prefix}/bin/test-device --jobs 1 --filter cuda/*)
-add_emulated_test(methods 0 ${prefix}/bin/test-method --jobs 1 --filter cuda/@\(methods|real|a_failed|a_strided|each_matrix\)*)
+add_emulated_test(methods 0 ${prefix}/bin/test-method --jobs 1 --filter cuda/@\(methods|real|singular|a_failed|a_strided|each_matrix\)*)
+add_emulated_test(floors 1 ${prefix}/bin/test-method --jobs 1 --filter cuda/singular_values*)
 add_emulated_test(products 0 ${prefix}/bin/test-gpu --jobs 1 --filter products/*)
 add_emulated_test(hopper 1 ${prefix}/bin/test-gpu --jobs 1 --filter products/*)
 # The emulator's two multiprocessors would never choose the tiles that small batches get on a GPU.

@@ -48,11 +48,11 @@ class Quack:
         ]
 
 
-def newton_schulz(on, count, n, m):
+def newton_schulz(on, count, n, m, steps=STEPS):
     gram = on.square(count, n, m, n * m + n * n)
     factor = on.add(count, n * n) + on.square(count, n, n, 2 * n * n)
     last = [*on.add(count, n * m), product(count, n, m, n, n * n + 2 * n * m)]
-    return (gram + factor + last) * STEPS
+    return (gram + factor + last) * steps
 
 
 def gram_newton_schulz(on, count, n, m):
@@ -69,7 +69,8 @@ def gram_newton_schulz(on, count, n, m):
     return sequence
 
 
-def launches(peer, call, count, rows, cols):
+def launches(peer, call, count, rows, cols, steps=STEPS):
+    """Only plain Newton-Schulz takes another number of steps."""
     n, m, elements = min(rows, cols), max(rows, cols), count * rows * cols
     if call == "step":
         before = [memory_pass("momentum", elements, 14, True), memory_pass("scale", elements, 4)]
@@ -78,8 +79,10 @@ def launches(peer, call, count, rows, cols):
         halves = peer != "pytorch"  # Gram Newton-Schulz needs fp16
         before = [memory_pass("norm", elements, 2), memory_pass("scale", elements, 4, halves)]
         after = [memory_pass("cast", elements, 4, True)] if halves else []
-    method = newton_schulz if peer == "pytorch" else gram_newton_schulz
-    return before + method(Quack if peer == "quack" else PyTorch, count, n, m) + after
+    if peer == "pytorch":
+        return before + newton_schulz(PyTorch, count, n, m, steps) + after
+    assert steps == STEPS
+    return before + gram_newton_schulz(Quack if peer == "quack" else PyTorch, count, n, m) + after
 
 
 PEERS = {

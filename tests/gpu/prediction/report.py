@@ -23,6 +23,8 @@ SUITES = {
 }
 PATHS = {"hopper": "1", "library": "0"}
 METHODS = ["auto", "gram_ns", "gram_rational"]
+# The floors of Qwen's eight Newton-Schulz steps, and of DeepSeek-V4's ten.
+FLOORS = {8: 3.3e-4, 10: 2.3e-5}
 COUNTS = [1, 8, 64]
 SHORT_SECONDS = 0.01  # up to which a GPU keeps its higher rate
 CAPTION = "Predicted for an H100, in ms. Nothing here was measured."
@@ -35,8 +37,8 @@ def price(sequences):
     return burst if burst.seconds < SHORT_SECONDS else prices.predict(lines, prices.SUSTAINED_RATE)
 
 
-def price_peer(peer, workloads):
-    return price(peers.launches(peer, w.call, w.count, w.rows, w.cols) for w in workloads)
+def price_peer(peer, workloads, steps=peers.STEPS):
+    return price(peers.launches(peer, w.call, w.count, w.rows, w.cols, steps) for w in workloads)
 
 
 def counted(build, workloads, method, path):
@@ -63,20 +65,29 @@ def print_table(rows):
 def breakdown(build):
     """The totals by key, and the table's rows."""
     totals, rows = {}, [["Work", "Total", *ours.PARTS, "Launches"]]
+
+    def add(key, title, prediction, parts):
+        totals[f"{key}_ms"] = total = 1e3 * prediction.seconds
+        cells = [parts.get(part, "") for part in ours.PARTS]
+        rows.append([title, total, *cells, len(prediction.launches)])
+
+    def add_ours(suite, key, method):
+        for path in PATHS:
+            prediction = price(run.lines for run in counted(build, SUITES[suite], method, path))
+            parts = total_by("part", prediction.launches)
+            add(f"{key}_{path}", f"{suite}, {method}, {path}", prediction, parts)
+
     for suite, workloads in SUITES.items():
         for method in METHODS:
-            for path in PATHS:
-                prediction = price(run.lines for run in counted(build, workloads, method, path))
-                key = "_".join([suite, *([] if method == "auto" else [method]), path, "ms"])
-                totals[key] = 1e3 * prediction.seconds
-                parts = total_by("part", prediction.launches)
-                cells = [totals[key], *(parts[part] or "" for part in ours.PARTS)]
-                rows.append([f"{suite}, {method}, {path}", *cells, len(prediction.launches)])
+            add_ours(suite, suite if method == "auto" else f"{suite}_{method}", method)
         for peer, name in peers.PEERS.items():
-            prediction = price_peer(peer, workloads)
-            totals[f"{suite}_{peer}_ms"] = total = 1e3 * prediction.seconds
-            blank = [""] * len(ours.PARTS)
-            rows.append([f"{suite}, {name}", total, *blank, len(prediction.launches)])
+            add(f"{suite}_{peer}", f"{suite}, {name}", price_peer(peer, workloads), {})
+    for steps, floor in FLOORS.items():
+        add_ours("stage", f"stage_{steps}_steps", f"auto@{floor}")
+        title = f"stage, {peers.PEERS['pytorch']}, {steps} steps"
+        add(
+            f"stage_{steps}_steps_pytorch", title, price_peer("pytorch", SUITES["stage"], steps), {}
+        )
     return totals, rows
 
 

@@ -1,7 +1,7 @@
 #include "harness.h"
 
 #include "format/safetensors.h"
-#include "method/frame.h"
+#include "method/rational.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -73,21 +73,50 @@ double newton_schulz_value(const muon_recipe *recipe, double value) {
   return value;
 }
 
-accuracy accuracy_of(const svd *input, matrix update) {
-  muon_recipe express;
-  OK(muon_recipe_resolve(&(muon_method_options){.method = MUON_METHOD_GRAM_NS}, MUON_DEVICE_CPU, 1,
-                         1, &express));
+static double halley_value(const muon_halley *k, double s) {
+  const double w = k->shift / (s * s + k->shift);
+  double v[MUON_OPERANDS] = {
+      [MUON_G] = s * s, [MUON_H] = k->u + k->v * w, [MUON_A] = w + k->slope * s * s + k->offset};
+  if (k->step_count == 0) return s * (v[MUON_H] + k->slope * s * s);
+  for (const muon_halley_step *step = k->steps; step < k->steps + k->step_count; step++) {
+    double sum = step->alpha * v[step->left] * v[step->right] + step->identity;
+    for (int i = 0; i < 2; i++) sum += step->terms[i].scale * v[step->terms[i].operand];
+    v[step->to] = sum;
+  }
+  return s * v[k->steps[k->step_count - 1].to] * (k->shift != 0 ? v[MUON_H] : 1);
+}
+
+double rational_value(const muon_recipe *recipe, double value) {
+  if (muon_halley_form(recipe)) return halley_value(muon_halley_form(recipe), value);
+  if (recipe->form == MUON_FORM_FRACTION) return value * muon_fraction_gain(value);
+  for (int32_t i = 0; i < recipe->passes.count; i++) {
+    value = recipe->type == MUON_F16 ? halley_value(&recipe->passes.halleys[i], value)
+                                     : value * muon_gain_of(&recipe->passes.fractions[i], value);
+  }
+  return value;
+}
+
+double error_above(const svd *input, matrix update, double floor) {
   const bool wide = update.rows <= update.cols;
   const matrix seen = wide ? matrix_product(matrix_transposed(input->left), update)
                            : matrix_product(input->right, matrix_transposed(update));
   matrix difference = matrix_sum(1, seen, -1, wide ? input->right : matrix_transposed(input->left));
+  difference.rows = 0;
+  while (difference.rows < input->count && input->values[difference.rows] >= floor)
+    difference.rows++;
+  return matrix_norm(difference) / sqrt((double)difference.rows);
+}
+
+accuracy accuracy_of(const svd *input, matrix update) {
+  muon_recipe express;
+  OK(muon_recipe_resolve(&(muon_method_options){.method = MUON_METHOD_GRAM_NS}, MUON_DEVICE_CPU, 1,
+                         1, &express));
   double squares = 0;
   int64_t count = 0;
   for (; count < input->count && input->values[count] >= 1e-3; count++) {
     squares += pow(newton_schulz_value(&express, input->values[count]) - 1, 2);
   }
-  difference.rows = count;
-  return (accuracy){matrix_norm(difference) / sqrt((double)count), matrix_spectral_norm(update),
+  return (accuracy){error_above(input, update, 1e-3), matrix_spectral_norm(update),
                     sqrt(squares / (double)count)};
 }
 
@@ -122,17 +151,19 @@ static svd svd_for_band(matrix x) {
 void expect_all_in_band(muon_device *device, matrix x, const char *label) {
   const svd input = svd_for_band(matrix_rounded(x, MUON_F32));
   const bool halves = device->kind != MUON_DEVICE_CPU && input.count > MUON_SMALL_SIDE;
-  for (int m = 0; m < METHOD_COUNT + halves; m++) {
+  const muon_method_options others[] = {
+      {.floor = 3.3e-4}, {.floor = 2.3e-5}, {.tolerance = 0.075F}};
+  for (int m = 0; m < METHOD_COUNT + 2 + halves; m++) {
     const muon_method_options options = m < METHOD_COUNT
                                             ? (muon_method_options){.method = all_methods[m]}
-                                            : (muon_method_options){.tolerance = 0.075F};
+                                            : others[m - METHOD_COUNT];
     const void *mark = fixture_mark();
     const muon_recipe recipe = recipe_for(device, options, x.rows, x.cols);
     const muon_job job = job_for(device, x);
     const muon_outcome outcome = run_jobs(device, &recipe, &job, 1);
     char run[128];
-    snprintf(run, sizeof run, "%s (tolerance %g, redone %ld)", label, recipe.tolerance,
-             outcome.redone);
+    snprintf(run, sizeof run, "%s (floor %g, tolerance %g, redone %ld)", label, options.floor,
+             recipe.tolerance, outcome.redone);
     cr_expect(outcome.dropped == 0, "%s dropped %s", muon_method_name(recipe.method), run);
     expect_in_band(recipe.method, &input, update_of(device, &recipe, &job), run);
     fixture_release_since(mark);

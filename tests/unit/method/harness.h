@@ -26,6 +26,11 @@ matrix run_method(muon_device *device, muon_method_options options, matrix x);
 
 /* What the recipe's steps make of a singular value, without rounding. */
 double newton_schulz_value(const muon_recipe *recipe, double value);
+/* And what its form of gram_rational does. */
+double rational_value(const muon_recipe *recipe, double value);
+
+/* The RMS distance from the polar factor, over the singular values from `floor` up. */
+double error_above(const svd *input, matrix update, double floor);
 
 typedef struct accuracy {
   double error;   /* RMS distance from the polar factor, over singular values of 1e-3 and more */
@@ -35,7 +40,7 @@ typedef struct accuracy {
 
 accuracy accuracy_of(const svd *input, matrix update);
 void expect_in_band(muon_method method, const svd *input, matrix update, const char *label);
-/* Every method, with default options, and gram_rational's second form in fp16. */
+/* Every method, with default options, two low floors, and gram_rational's second form in fp16. */
 void expect_all_in_band(muon_device *device, matrix x, const char *label);
 
 #define VOCABULARY 151936 /* Qwen's */

@@ -51,6 +51,7 @@ Test(recipe, auto_iterates_where_a_gpu_has_too_few_matrices_to_factor) {
   cr_expect(method_for((muon_method_options){0}, MUON_DEVICE_CPU, 1) == rational);
   cr_expect(method_for((muon_method_options){.method = rational}, MUON_DEVICE_CUDA, 1) == rational);
   cr_expect(method_for((muon_method_options){.tolerance = 0.1F}, MUON_DEVICE_CUDA, 1) == rational);
+  cr_expect(method_for((muon_method_options){.floor = 0.01}, MUON_DEVICE_CUDA, 1) == rational);
 }
 
 Test(recipe, costs_follow_the_formulas) {
@@ -69,7 +70,12 @@ Test(recipe, costs_follow_the_formulas) {
                 3 * alpha + 4,
                 3 * alpha + 10 / 3.0},
                {{.tolerance = 0.075F}, MUON_DEVICE_CUDA, 3 * alpha + 5, 3 * alpha + 13 / 3.0},
-               {{.tolerance = 0.01F}, MUON_DEVICE_CPU, 6 * alpha + 4, 0}};
+               {{.floor = 0.01, .tolerance = 0.01F}, MUON_DEVICE_CPU, 3 * alpha + 3, 0},
+               {{.tolerance = 0.01F}, MUON_DEVICE_CPU, 6 * alpha + 2, 0},
+               {{.floor = 3.3e-4}, MUON_DEVICE_CPU, 6 * alpha + 2, 0},
+               {{.floor = 2.3e-5}, MUON_DEVICE_CPU, 6 * alpha + 4, 0},
+               {{.floor = 3.3e-4}, MUON_DEVICE_CUDA, 6 * alpha + 5, 6 * alpha + 13 / 3.0},
+               {{.floor = 2.3e-5}, MUON_DEVICE_CUDA, 6 * alpha + 6, 6 * alpha + 14 / 3.0}};
   for (int64_t i = 0; i < COUNT_OF(costs); i++) {
     const muon_recipe recipe = resolved(costs[i].options, costs[i].device);
     const muon_flops flops = muon_recipe_flops(&recipe);
@@ -96,6 +102,10 @@ Test(recipe, bad_options_are_refused_by_name) {
        "diverge"},
       {{.tolerance = 1e-4F}, "tolerance is 0.0001"},
       {{.tolerance = NAN}, "tolerance is nan"},
+      {{.floor = 1e-5}, "floor is 1e-05"},
+      {{.floor = 1}, "floor is 1;"},
+      {{.floor = NAN}, "floor is nan"},
+      {{.steps = 8, .floor = 3.3e-4}, "gram_ns takes no floor"},
       {{.spectral = MUON_SPECTRAL_CLIP}, "clip is 0"},
       {{.spectral = MUON_SPECTRAL_POWER, .spectral_argument = -3}, "power is -3"},
       {{.spectral = (muon_spectral)7}, "function is 7"},

@@ -7,22 +7,9 @@
 static const int64_t shapes[][2] = {{1, 1},   {1, 7},    {7, 1},     {4, 12},     {9, 17},
                                     {64, 64}, {65, 200}, {203, 131}, {257, 1030}, {1030, 257}};
 
-static double halley_value(const muon_halley *k, double s) {
-  const double w = k->shift / (s * s + k->shift);
-  double v[MUON_OPERANDS] = {
-      [MUON_G] = s * s, [MUON_H] = k->u + k->v * w, [MUON_A] = w + k->slope * s * s + k->offset};
-  for (const muon_halley_step *step = k->steps; step < k->steps + k->step_count; step++) {
-    double sum = step->alpha * v[step->left] * v[step->right] + step->identity;
-    for (int i = 0; i < 2; i++) sum += step->terms[i].scale * v[step->terms[i].operand];
-    v[step->to] = sum;
-  }
-  return s * v[k->steps[k->step_count - 1].to] * v[MUON_H];
-}
-
 static double expected_value(const muon_recipe *recipe, double value) {
-  if (recipe->method != MUON_METHOD_GRAM_RATIONAL) return newton_schulz_value(recipe, value);
-  const muon_halley *form = muon_halley_form(recipe);
-  return form ? halley_value(form, value) : value * muon_fraction_gain(value);
+  return recipe->method == MUON_METHOD_GRAM_RATIONAL ? rational_value(recipe, value)
+                                                     : newton_schulz_value(recipe, value);
 }
 
 static void expect_reference(muon_device *device, muon_method_options options, matrix x,
@@ -32,7 +19,9 @@ static void expect_reference(muon_device *device, muon_method_options options, m
   for (int64_t i = 0; i < input->count; i++) values[i] = expected_value(&recipe, input->values[i]);
   const matrix expected = matrix_compose(input->left, values, input->right);
   const double error = matrix_norm(matrix_sum(1, run_method(device, options, x), -1, expected));
-  const double limit = muon_recipe_flops(&recipe).half > 0 ? 0.01 : 5e-4;
+  const bool fixed_point =
+      device->kind == MUON_DEVICE_CPU && recipe.method == MUON_METHOD_GRAM_RATIONAL;
+  const double limit = muon_recipe_flops(&recipe).half > 0 ? 0.01 : fixed_point ? 0.005 : 5e-4;
   cr_expect(error <= limit * matrix_norm(expected), "%s on %ld x %ld is off by %g",
             muon_method_name(recipe.method), x.rows, x.cols, error / matrix_norm(expected));
 }
@@ -46,7 +35,8 @@ ON_EACH_DEVICE(methods_match_their_functions) {
       {.steps = 1, .coefficient_count = 1, .coefficients = jordan},
       {.tolerance = 0.05F},
       {.tolerance = 0.08F},
-      {.tolerance = 0.12F}};
+      {.tolerance = 0.12F},
+      {.floor = 3.3e-4}};
   for (int64_t s = 0; s < COUNT_OF(shapes); s++) {
     random_seed(s);
     const matrix x = matrix_rounded(matrix_gaussian(shapes[s][0], shapes[s][1]), MUON_F32);
@@ -92,7 +82,9 @@ Test(constants, reach_their_tolerances) {
     const double s = pow(MUON_RATIONAL_LOW, step / 1e4);
     fraction = fmax(fraction, fabs(s * muon_fraction_gain(s) - 1));
     for (int i = 0; i < MUON_HALLEY_FORMS; i++)
-      halley[i] = fmax(halley[i], fabs(halley_value(&muon_halley_forms[i], s) - 1));
+      halley[i] =
+          fmax(halley[i],
+               fabs(rational_value(&(muon_recipe){.form = MUON_FORM_HALLEY_SQUARES + i}, s) - 1));
   }
   cr_expect(fabs(muon_fraction_constants.tolerance - fraction - 0.001) <= 0.001, "%g", fraction);
   for (int i = 0; i < MUON_HALLEY_FORMS; i++)
