@@ -8,5 +8,5 @@ target_link_libraries(muon_core PUBLIC ${DNNL_LIBRARY} ${OpenMP_C_LIBRARIES})
 set_source_files_properties(${sources} TARGET_DIRECTORY muon_core
                             PROPERTIES COMPILE_OPTIONS "-fno-trapping-math;-fno-math-errno")
 # Their bits depend on the shape and the processor alone, so they may use fused multiply-adds.
-set_property(SOURCE cpu/factor.c cpu/exact.c TARGET_DIRECTORY muon_core APPEND
+set_property(SOURCE cpu/cholesky.c cpu/factor.c cpu/exact.c TARGET_DIRECTORY muon_core APPEND
              PROPERTY COMPILE_OPTIONS -ffp-contract=fast)

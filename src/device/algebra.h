@@ -215,6 +215,10 @@ typedef struct muon_product {
   bool long_sum;
   /* The terms are added in fp64, which may be slow. `d` is fp32, and there is no sum or twin. */
   bool exact_sum;
+  /* fp32 operands may be rounded, without bias, by about 1e-4 of the norm of each row of `a` and
+   * column of `b`. x x^T is then still a Gram matrix to fp32's precision, and needs no audit. Only
+   * for a device with fixed_point_bytes(). No element may pass 1e18. */
+  bool fixed_point;
   /* alpha a b may be rounded to d's type before the sum is added, since the two do not cancel. */
   bool rounds_twice;
   muon_twin twin;
@@ -230,6 +234,20 @@ typedef struct muon_leaf {
   muon_stack copy; /* NULL data, or halves for copy_scale / owed t; it may be wider too */
   float copy_scale;
 } muon_leaf;
+
+/* q = constant I + slope g + the sum of weights[i] (g + shifts[i] I)^-1, in fp32. Both triangles of
+ * g and q are stored. The largest term comes first in the arrays. */
+#define MUON_MAX_INVERSES 8
+
+typedef struct muon_inverses {
+  muon_stack g;
+  muon_stack q;
+  int32_t count;
+  const float *weights;
+  const float *shifts;
+  float slope;
+  float constant;
+} muon_inverses;
 
 /* A sample of MUON_SAMPLES rows of X, each drawn with a probability in proportion to its squared
  * norm (see sample.h). With G = X X^T, S is the n x MUON_SAMPLES matrix that picks those rows and
@@ -306,6 +324,9 @@ struct muon_algebra {
 
   muon_status (*inverse_cholesky)(const muon_work *work, const muon_leaf *leaf);
 
+  /* NULL, or a faster way than inverse_cholesky and products, for sides up to `leaf`. */
+  muon_status (*sum_inverses)(const muon_work *work, const muon_inverses *inverses);
+
   /* Adds `ratio` times the largest diagonal element to the diagonal. */
   muon_status (*shift)(const muon_work *work, const muon_stack *a, float ratio);
 
@@ -320,8 +341,12 @@ struct muon_algebra {
   muon_status (*weigh)(const muon_work *work, const muon_stack *v, const muon_stack *gv,
                        const muon_stack *values, muon_gain gain);
 
-  /* Whether halves multiply faster than fp32 on this processor. NULL: they do. */
+  /* Whether halves multiply faster than fp32 and fixed point on this processor. NULL: they do. */
   bool (*fast_half)(void);
+
+  /* NULL except on the CPU. The spare memory that muon_product.fixed_point needs on stacks of at
+   * most side x length elements, or 0 if this processor has no such products. */
+  int64_t (*fixed_point_bytes)(const muon_device *device, int64_t side, int64_t length);
 
   /* NULL except on the CPU. Runs the tasks, each of about `flops`, and returns when all are done.
    * Tasks that run together have different slots, below the lesser of `count` and the threads. A

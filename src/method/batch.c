@@ -79,31 +79,72 @@ static muon_status repair(const muon_frame *frame, int32_t flags, int32_t *outco
   return job->weight.data ? blend(frame, job->weight, 1, job->rate, job->update) : MUON_OK;
 }
 
-/* The CPU's task for one matrix. If bf16 does not do, for any reason, it starts again in fp32. */
-static muon_status run_alone(muon_device *worker, int32_t slot, int64_t index, void *context) {
-  const muon_batch *batch = context;
-  const muon_recipe *recipe = batch->recipe;
-  char *scratch = (char *)batch->scratch + slot * slot_bytes(worker, recipe);
-  muon_frame frame;
+/* How the CPU shares a batch out. */
+typedef struct task_list {
+  const muon_batch *batch;
+  muon_dtype type; /* to try first */
+  int64_t slot_bytes;
+  int64_t matrices_per_task;
+} task_list;
+
+/* Takes one matrix from momentum to update, unless it leaves flags that call for more. */
+static muon_status attempt(const muon_frame *frame, bool advance, int32_t *flags) {
+  int32_t later = 0;
+  MUON_TRY(prepare(frame, advance));
+  MUON_TRY(muon_frame_take_flags(frame, flags));
+  if (is_empty(*flags)) return MUON_OK;
+  MUON_TRY(muon_methods[frame->recipe->method]->run(frame));
+  MUON_TRY(muon_frame_take_flags(frame, &later));
+  *flags |= later;
+  return MUON_OK;
+}
+
+/* If bf16 does not do for a matrix, for any reason, it starts again in fp32. */
+static muon_status run_alone(const muon_frame *frame, void *scratch, int32_t *outcome) {
+  muon_frame single;
   int32_t flags = 0;
-  bool redone = false;
-  muon_dtype type = fastest_type(worker, recipe);
-  for (bool first = true;; first = false, type = MUON_F32) {
-    int32_t later = 0;
-    muon_frame_place(worker, recipe, type, 1, NULL, scratch, &frame);
-    frame.work.jobs = &batch->jobs[index];
-    frame.redone = &redone;
-    MUON_TRY(prepare(&frame, first));
-    MUON_TRY(muon_frame_take_flags(&frame, &flags));
-    if (is_empty(flags)) break;
-    MUON_TRY(muon_methods[recipe->method]->run(&frame));
-    MUON_TRY(muon_frame_take_flags(&frame, &later));
-    flags |= later;
-    batch->flags[index] = redone ? REDONE : 0;
-    if (!muon_has_failed(flags)) return MUON_OK;
-    if (type == MUON_F32) break;
+  MUON_TRY(attempt(frame, true, &flags));
+  if (!is_empty(flags) && muon_has_failed(flags) && frame->x.type != MUON_F32) {
+    muon_frame_place(frame->work.device, frame->recipe, MUON_F32, 1, NULL, scratch, &single);
+    single.work.jobs = frame->work.jobs;
+    single.redone = frame->redone;
+    frame = &single;
+    MUON_TRY(attempt(frame, false, &flags));
   }
-  return repair(&frame, flags, &batch->flags[index]);
+  *outcome = *frame->redone ? REDONE : 0;
+  return is_empty(flags) || muon_has_failed(flags) ? repair(frame, flags, outcome) : MUON_OK;
+}
+
+static muon_status run_task(muon_device *worker, int32_t slot, int64_t task, void *context) {
+  const task_list *tasks = context;
+  const muon_batch *batch = tasks->batch;
+  char *scratch = (char *)batch->scratch + slot * tasks->slot_bytes;
+  const int64_t first = task * tasks->matrices_per_task;
+  muon_frame frame;
+  muon_frame_place(worker, batch->recipe, tasks->type, 1, NULL, scratch, &frame);
+  for (int64_t i = first; i < muon_min(first + tasks->matrices_per_task, batch->count); i++) {
+    bool redone = false;
+    frame.work.jobs = &batch->jobs[i];
+    frame.redone = &redone;
+    MUON_TRY(run_alone(&frame, scratch, &batch->flags[i]));
+  }
+  return MUON_OK;
+}
+
+/* What a matrix costs the CPU beyond its arithmetic, in FLOPs that take as long, and the least work
+ * that is worth a task: about 30 us. */
+#define FLOPS_PER_MATRIX 2e5
+#define FLOPS_PER_ELEMENT 128
+#define FLOPS_PER_TASK 8e6
+
+static muon_status spread(muon_device *device, const muon_batch *batch) {
+  const muon_recipe *recipe = batch->recipe;
+  const double flops = muon_recipe_flops(recipe).total + FLOPS_PER_MATRIX +
+                       FLOPS_PER_ELEMENT * (double)(recipe->rows * recipe->cols);
+  const int64_t per_task = muon_min(1 + (int64_t)(FLOPS_PER_TASK / flops), batch->count);
+  task_list tasks = {batch, fastest_type(device, recipe), slot_bytes(device, recipe), per_task};
+  return device->table->algebra->spread(device, muon_ceil_div(batch->count, per_task),
+                                        flops * (double)per_task, run_task, &tasks);
 }
 
 static muon_frame whole_frame(muon_device *device, const muon_batch *batch) {
@@ -118,12 +159,8 @@ static muon_frame whole_frame(muon_device *device, const muon_batch *batch) {
 }
 
 muon_status muon_batch_start(muon_device *device, const muon_batch *batch) {
-  const muon_algebra *algebra = device->table->algebra;
   if (batch->count == 0) return MUON_OK;
-  if (algebra->spread) {
-    return algebra->spread(device, batch->count, muon_recipe_flops(batch->recipe).total, run_alone,
-                           (void *)batch);
-  }
+  if (device->table->algebra->spread) return spread(device, batch);
   const muon_frame frame = whole_frame(device, batch);
   MUON_TRY(prepare(&frame, true));
   MUON_TRY(muon_methods[batch->recipe->method]->run(&frame));

@@ -51,6 +51,13 @@ muon_footprint muon_frame_place(muon_device *device, const muon_recipe *recipe, 
   if (type == MUON_F16) frame->work.owed = take_bytes(inputs, count * (int64_t)sizeof(float));
   muon_methods[recipe->method]->place(frame, type, inputs, &passing);
   frame->work.spare_bytes = algebra->spare_bytes(device, count, n, frame->x.cols, type == MUON_F32);
+  if (type == MUON_F32 && recipe->method == MUON_METHOD_GRAM_RATIONAL &&
+      algebra->fixed_point_bytes) {
+    const int64_t bytes = algebra->fixed_point_bytes(device, n, frame->x.cols);
+    frame->work.spare_bytes = muon_max(frame->work.spare_bytes, bytes);
+    frame->has_fixed_point = bytes > 0;
+    frame->fixed_point = bytes > 0 && recipe->form == MUON_FORM_FRACTION && n > MUON_SMALL_SIDE;
+  }
   frame->work.spare = take_bytes(&passing, frame->work.spare_bytes);
   return (muon_footprint){lasting.used, passing.used};
 }
@@ -84,6 +91,8 @@ muon_status muon_frame_take_flags(const muon_frame *frame, int32_t *flags) {
 }
 
 muon_status muon_multiply(const muon_frame *frame, muon_product product) {
+  product.fixed_point |=
+      frame->fixed_point && (product.a.data == frame->x.data || product.b.data == frame->x.data);
   if (product.d.transposed) {
     const muon_product given = product;
     product.d = muon_transposed(given.d);
@@ -134,6 +143,7 @@ muon_product muon_gram_product(const muon_frame *frame, muon_stack g, muon_stack
 muon_status muon_audited_gram(const muon_frame *frame, muon_stack g) {
   muon_product gram = muon_gram_product(frame, g, frame->x, MUON_FILL_SYMMETRIC);
   MUON_TRY(muon_multiply(frame, gram));
+  if (frame->fixed_point) return MUON_OK;
   MUON_TRY(muon_frame_algebra(frame)->audit(&frame->work, &frame->x, &g, gram.alpha));
   if (!frame->redone) return MUON_OK;
   int32_t flags = 0;

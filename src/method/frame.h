@@ -75,6 +75,10 @@ typedef struct muon_frame {
     muon_rational_buffers rational;
     muon_streaming_buffers streaming;
   };
+  /* The device can multiply an fp32 X in fixed point (muon_product.fixed_point), and whether the
+   * products with X do. That puts noise of up to about 1e-5 |X| on each of its directions. */
+  bool has_fixed_point;
+  bool fixed_point;
   bool applies; /* the last product moves the jobs' weights */
   /* NULL while a GPU's batch is queued. Otherwise the frame has one matrix, the method may wait for
    * its flags, and it says here whether it took its fallback. */
@@ -222,6 +226,8 @@ static inline int64_t muon_first_half(const muon_frame *frame, int64_t n) {
 }
 
 muon_status muon_inverse_cholesky(const muon_frame *frame, muon_inversion inversion);
+/* It overwrites gram_rational's inverse factor and Schur complement. */
+muon_status muon_sum_inverses(const muon_frame *frame, const muon_inverses *inverses);
 
 /* ---- gram_ns.c, for gram_rational too ---- */
 

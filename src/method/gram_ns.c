@@ -98,8 +98,10 @@ static muon_status run(const muon_frame *frame) {
 
 muon_status muon_ns_redo(const muon_frame *frame, int32_t flags) {
   (void)flags;
+  muon_frame unrounded = *frame;
+  unrounded.fixed_point = false;
   *frame->redone = true;
-  return run(frame);
+  return run(&unrounded);
 }
 
 muon_status muon_ns_polish(const muon_frame *frame, muon_stack x) {

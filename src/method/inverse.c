@@ -88,3 +88,24 @@ static muon_status factor(const muon_frame *frame, const muon_inversion *v, node
 muon_status muon_inverse_cholesky(const muon_frame *frame, muon_inversion v) {
   return factor(frame, &v, (node){v.s, v.scratch, v.t, v.copy});
 }
+
+muon_status muon_sum_inverses(const muon_frame *frame, const muon_inverses *v) {
+  const muon_algebra *algebra = muon_frame_algebra(frame);
+  if (algebra->sum_inverses && frame->n <= algebra->leaf)
+    return algebra->sum_inverses(&frame->work, v);
+  const muon_stack t = frame->rational.inverse_factor;
+  muon_sum sum = {.terms = {{v->slope, v->g}}, .identity = v->constant};
+  /* The largest term comes last, so that it is rounded once. */
+  for (int i = v->count - 1; i >= 0; i--) {
+    const float bound = muon_frame_bound(frame, 2 / sqrtf(v->shifts[i]));
+    MUON_TRY(muon_inverse_cholesky(frame, (muon_inversion){v->g, MUON_FILL_SYMMETRIC, v->shifts[i],
+                                                           frame->rational.schur, t,
+                                                           .zeroed = i < v->count - 1}));
+    MUON_TRY(muon_multiply(
+        frame, (muon_product){v->q, v->weights[i], muon_transposed(t), t, sum,
+                              i ? MUON_FILL_LOWER : MUON_FILL_SYMMETRIC, .a_fill = MUON_FILL_UPPER,
+                              .b_fill = MUON_FILL_LOWER, .a_bound = bound, .b_bound = bound}));
+    sum = muon_times(1, v->q);
+  }
+  return MUON_OK;
+}

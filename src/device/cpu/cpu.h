@@ -33,6 +33,7 @@
 
 /* Products are cut into tiles of at most this side. */
 #define MUON_TILE INT64_C(384)
+#define MUON_WORKER_BYTES (4 * MUON_TILE * MUON_TILE * (int64_t)sizeof(float))
 
 typedef struct muon_cpu {
   muon_device base;
@@ -40,6 +41,7 @@ typedef struct muon_cpu {
   struct muon_cpu *workers;     /* one per thread; NULL in a worker */
   float *tiles;                 /* a worker's own: for a result, two operands and a sum */
   struct muon_matmuls *matmuls; /* a worker's own, once it has multiplied bf16 */
+  bool has_kernels;             /* the processor can run those of avx512.h */
   bool has_team;                /* its threads have been started */
   bool has_multiplied;          /* so oneDNN is set up */
 } muon_cpu;
@@ -129,12 +131,77 @@ void muon_mirror(const muon_view *view, muon_rectangle area);
 
 /* ---- gemm.c ---- */
 
-bool muon_cpu_fast_half(void);
+/* What oneDNN finds the processor to have. Its ONEDNN_MAX_CPU_ISA thus limits our kernels too. */
+bool muon_cpu_has_vnni(void);
+bool muon_cpu_has_bf16(void);
+bool muon_cpu_has_amx(void);
 /* c = alpha a b, plus c if it `adds`, for an m x k view and a k x n view that each have one stride
  * of 1. */
 muon_status muon_gemm(muon_cpu *worker, int64_t m, int64_t n, int64_t k, float alpha,
                       const muon_view *a, const muon_view *b, bool adds, float *c, int64_t ldc);
 void muon_matmuls_destroy(struct muon_matmuls *matmuls);
+
+/* ---- product.c, and the kernels of direct.c and fixed.c ---- */
+
+typedef struct muon_span {
+  int64_t from;
+  int64_t to;
+} muon_span;
+
+/* The terms that a triangular operand leaves for an area, if `corner` is its first element and
+ * `beyond` is past its last. With the two exchanged, the terms that all its elements need. */
+static inline muon_span muon_terms_for(const muon_product *p, int64_t corner_row,
+                                       int64_t corner_col, int64_t beyond_row, int64_t beyond_col) {
+  muon_span terms = {0, p->a.cols};
+  if (p->a_fill == MUON_FILL_UPPER) terms.from = corner_row;
+  if (p->a_fill == MUON_FILL_LOWER) terms.to = beyond_row;
+  if (p->b_fill == MUON_FILL_LOWER) terms.from = muon_max(terms.from, corner_col);
+  if (p->b_fill == MUON_FILL_UPPER) terms.to = muon_min(terms.to, beyond_col);
+  return terms;
+}
+
+/* Whether it is a triangle of x x^T. */
+static inline bool muon_is_gram(const muon_product *p) {
+  return p->d_fill != MUON_FILL_FULL && p->a.data == p->b.data && p->a.ld == p->b.ld &&
+         p->a.transposed != p->b.transposed;
+}
+
+/* What a kernel does with one matrix's a b: to = alpha a b + the terms + identity I. */
+typedef struct muon_epilogue {
+  muon_view to;
+  int64_t rows;
+  int64_t cols;
+  float alpha;
+  float identity;
+  int32_t term_count;
+  struct {
+    const float *data;
+    int64_t ld;
+    float scale;
+  } terms[MUON_MAX_TERMS];
+  bool lower;    /* blocks above the diagonal are left out */
+  bool mirrored; /* and then copied from below it */
+  bool is_update;
+  double squares; /* of an update */
+} muon_epilogue;
+
+/* Completes an area that a kernel has stored, and whose sum of squares it has found. */
+void muon_epilogue_complete(muon_epilogue *out, muon_rectangle area, float squares);
+
+/* Computes an area that starts at multiples of 48. `b` has dense rows. */
+void muon_direct_product(const muon_product *product, const muon_view *a, const muon_view *b,
+                         muon_epilogue *out, muon_rectangle area);
+
+bool muon_fixed_suits(const muon_product *product);
+int64_t muon_fixed_spare_bytes(int64_t side, int64_t length);
+muon_status muon_fixed_product(const muon_work *work, const muon_product *product,
+                               const muon_view *a, const muon_view *b, muon_epilogue *out);
+int64_t muon_cpu_fixed_point_bytes(const muon_device *device, int64_t side, int64_t length);
+
+/* ---- tiled.c ---- */
+
+/* Any product of one matrix, by oneDNN. */
+muon_status muon_tiled_product(const muon_work *work, int64_t matrix, const muon_product *product);
 
 /* ---- exact.c ---- */
 
@@ -184,6 +251,7 @@ muon_status muon_cpu_product(const muon_work *work, const muon_product *product)
 muon_status muon_cpu_combine(const muon_work *work, const muon_stack *d, const muon_sum *sum,
                              float noise);
 muon_status muon_cpu_inverse_cholesky(const muon_work *work, const muon_leaf *leaf);
+muon_status muon_cpu_sum_inverses(const muon_work *work, const muon_inverses *inverses);
 muon_status muon_cpu_shift(const muon_work *work, const muon_stack *a, float ratio);
 muon_status muon_cpu_householder(const muon_work *work, const muon_stack *a);
 muon_status muon_cpu_reseed(const muon_work *work, const muon_stack *v);
@@ -191,7 +259,7 @@ muon_status muon_cpu_weigh(const muon_work *work, const muon_stack *v, const muo
                            const muon_stack *values, muon_gain gain);
 
 static inline void muon_cpu_flag(const muon_work *work, int64_t matrix, int32_t flag) {
-  __atomic_fetch_or(&work->flags[matrix], flag, __ATOMIC_RELAXED);
+  if (flag) __atomic_fetch_or(&work->flags[matrix], flag, __ATOMIC_RELAXED);
 }
 
 static inline float *muon_stack_floats(const muon_stack *stack, int64_t matrix) {

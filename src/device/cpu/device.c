@@ -138,8 +138,9 @@ static void close_device(muon_device *device) {
   .mark = mark, .blend = muon_cpu_blend, .measure = muon_cpu_measure,                              \
   .momentum = muon_cpu_momentum, .normalize = muon_cpu_normalize
 
-static const muon_algebra cpu_algebra = {SHARED_ALGEBRA, .fast_half = muon_cpu_fast_half,
-                                         .spread = muon_cpu_spread};
+static const muon_algebra cpu_algebra = {
+    SHARED_ALGEBRA, .sum_inverses = muon_cpu_sum_inverses, .fast_half = muon_cpu_has_amx,
+    .fixed_point_bytes = muon_cpu_fixed_point_bytes, .spread = muon_cpu_spread};
 static const muon_device_table cpu_table = {SHARED_TABLE, .algebra = &cpu_algebra};
 
 /* Without `spread`, the methods batch and defer their fallbacks as they do on a GPU. */
@@ -170,7 +171,8 @@ static muon_status add_workers(muon_cpu *cpu) {
     muon_cpu *worker = &cpu->workers[i];
     worker->base = cpu->base;
     worker->base.threads = 1;
-    worker->tiles = host_allocate((int64_t)sizeof(float) * 4 * MUON_TILE * MUON_TILE);
+    worker->has_kernels = cpu->has_kernels;
+    worker->tiles = host_allocate(MUON_WORKER_BYTES);
     MUON_CHECK(worker->tiles, MUON_ERROR_MEMORY, "out of host memory for the tiles of %d threads",
                cpu->base.threads);
   }
@@ -185,6 +187,7 @@ muon_status muon_cpu_open(muon_device_kind kind, const muon_resources *resources
   cpu->base.kind = kind;
   cpu->base.threads = resources->threads ? resources->threads : default_threads();
   cpu->allocator = resources->allocator;
+  cpu->has_kernels = kind == MUON_DEVICE_CPU && muon_cpu_has_vnni();
   read_processor_name(cpu->base.name);
   const muon_status status = add_workers(cpu);
   if (status == MUON_OK) {

@@ -1,5 +1,5 @@
-/* The factorizations and column passes. LAPACK would bring a second thread pool and symbols that
- * clash with a host framework's BLAS, and at this size of leaf it is several times slower. */
+/* streaming_power's passes over columns, and its Householder QR. LAPACK would bring a second thread
+ * pool, and symbols that clash with a host framework's BLAS. */
 #include "device/cpu/cpu.h"
 
 typedef struct factor_args {
@@ -7,7 +7,6 @@ typedef struct factor_args {
   const muon_stack *a;
   const muon_stack *b;
   const muon_stack *values;
-  const muon_leaf *leaf;
   muon_gain gain;
   float ratio;
 } factor_args;
@@ -15,96 +14,6 @@ typedef struct factor_args {
 static muon_status each_matrix(muon_status (*body)(muon_cpu *, int64_t, void *), factor_args args) {
   const muon_loop loop = {.count = args.work->count, .body = body, .context = &args};
   return muon_cpu_for(args.work->device, &loop);
-}
-
-#define BLOCK 16
-#define WINDOW (MUON_CPU_LEAF / BLOCK + 1)
-
-typedef float block __attribute__((vector_size(BLOCK * sizeof(float))));
-
-/* Elimination on [a | I] leaves [u | t], where a = u^T u. Of row i, only u's columns from i on and
- * t's up to i matter, and they lie side by side: a window of fixed width, held in registers. Rows
- * go in pairs, which share their loads and hide each other's latency. */
-MUON_VECTORIZED static bool eliminate(const float *a, int64_t lda, int64_t n, float shift, float *t,
-                                      int64_t ldt) {
-  union {
-    block blocks[2 * MUON_CPU_LEAF / BLOCK];
-    float at[2 * MUON_CPU_LEAF];
-  } rows[MUON_CPU_LEAF];
-  for (int64_t i = 0; i < muon_round_up(n, 2); i++) {
-    for (int b = 0; b < 2 * MUON_CPU_LEAF / BLOCK; b++) rows[i].blocks[b] = (block){0};
-    if (i < n) memcpy(rows[i].at, a + i * lda, (size_t)n * sizeof(float));
-    rows[i].at[i] += shift;
-    rows[i].at[i < n ? MUON_CPU_LEAF + i : i] = 1;
-  }
-  bool definite = true;
-  for (int64_t i = 0; i < n; i += 2) {
-    const int64_t start = i / BLOCK;
-    block first[WINDOW];
-    block second[WINDOW];
-    for (int b = 0; b < WINDOW; b++) {
-      first[b] = rows[i].blocks[start + b];
-      second[b] = rows[i + 1].blocks[start + b];
-    }
-    /* The 2 x 2 pivot is also summed apart, since reading it out of the window would stall. */
-    float p00 = rows[i].at[i], p01 = rows[i].at[i + 1], p11 = rows[i + 1].at[i + 1];
-    for (int64_t j = 0; j < i; j++) {
-      const float u0 = rows[j].at[i], u1 = rows[j].at[i + 1];
-      p00 -= u0 * u0, p01 -= u0 * u1, p11 -= u1 * u1;
-#pragma GCC unroll 8
-      for (int b = 0; b < WINDOW; b++) {
-        first[b] -= u0 * rows[j].blocks[start + b];
-        second[b] -= u1 * rows[j].blocks[start + b];
-      }
-    }
-    const float scale0 = p00 > 0 ? 1 / sqrtf(p00) : 0;
-    const float u = p01 * scale0;
-    const float scale1 = p11 - u * u > 0 ? 1 / sqrtf(p11 - u * u) : 0;
-    definite &= scale0 > 0 && scale1 > 0;
-#pragma GCC unroll 8
-    for (int b = 0; b < WINDOW; b++) {
-      rows[i].blocks[start + b] = scale0 * first[b];
-      rows[i + 1].blocks[start + b] = scale1 * (second[b] - u * (scale0 * first[b]));
-    }
-  }
-  for (int64_t i = 0; i < n; i++) {
-    memcpy(t + i * ldt, rows[i].at + MUON_CPU_LEAF, (size_t)n * sizeof(float));
-  }
-  return definite;
-}
-
-static void zero_right(const muon_stack *stack, int64_t matrix) {
-  const muon_view view = muon_stack_view(stack, matrix);
-  const size_t bytes = (size_t)((stack->cols - stack->rows) * muon_dtype_bytes(stack->type));
-  for (int64_t row = 0; bytes > 0 && row < stack->rows; row++)
-    memset(muon_view_at(&view, row, stack->rows), 0, bytes);
-}
-
-static muon_status invert_leaf(muon_cpu *worker, int64_t matrix, void *context) {
-  (void)worker;
-  const factor_args *args = context;
-  const muon_leaf *leaf = args->leaf;
-  const int64_t n = leaf->a.rows;
-  const muon_view a = muon_stack_view(&leaf->a, matrix);
-  float *t = muon_stack_floats(&leaf->t, matrix);
-  if (leaf->fill == MUON_FILL_LOWER) muon_mirror(&a, (muon_rectangle){0, 0, n, n});
-  const float shift = leaf->shift * muon_owed_to(args->work->owed, matrix, -2);
-  if (!eliminate(a.data, leaf->a.ld, n, shift, t, leaf->t.ld))
-    muon_cpu_flag(args->work, matrix, MUON_FLAG_INDEFINITE);
-  zero_right(&leaf->t, matrix);
-  if (!leaf->copy.data) return MUON_OK;
-
-  const muon_view copy = muon_stack_view(&leaf->copy, matrix);
-  const float scale = leaf->copy_scale * muon_owed_to(args->work->owed, matrix, -1);
-  for (int64_t i = 0; i < n * n; i++)
-    muon_store(muon_view_at(&copy, i / n, i % n), copy.type, 0,
-               scale * t[i / n * leaf->t.ld + i % n]);
-  zero_right(&leaf->copy, matrix);
-  return MUON_OK;
-}
-
-muon_status muon_cpu_inverse_cholesky(const muon_work *work, const muon_leaf *leaf) {
-  return each_matrix(invert_leaf, (factor_args){.work = work, .leaf = leaf});
 }
 
 static muon_status shift_one(muon_cpu *worker, int64_t matrix, void *context) {

@@ -127,11 +127,14 @@ void muon_matmuls_destroy(struct muon_matmuls *m) {
   free(m);
 }
 
-bool muon_cpu_fast_half(void) {
-  /* Each instruction set's constant has the bits of those that it contains. */
-  const unsigned needed = dnnl_cpu_isa_avx512_core_bf16;
+/* Each instruction set's constant has the bits of those that it contains. */
+static bool has(unsigned needed) {
   return ((unsigned)dnnl_get_effective_cpu_isa() & needed) == needed;
 }
+
+bool muon_cpu_has_vnni(void) { return has(dnnl_cpu_isa_avx512_core_vnni); }
+bool muon_cpu_has_bf16(void) { return has(dnnl_cpu_isa_avx512_core_bf16); }
+bool muon_cpu_has_amx(void) { return has(dnnl_cpu_isa_avx512_core_amx); }
 
 muon_status muon_gemm(muon_cpu *worker, int64_t m, int64_t n, int64_t k, float alpha,
                       const muon_view *a, const muon_view *b, bool adds, float *c, int64_t ldc) {

@@ -33,10 +33,16 @@ typedef struct team {
   char *error; /* the calling thread's message */
 } team;
 
+/* Returns the modes that it found. */
+static uint64_t enter_modes(bool subnormals) {
+  const uint64_t found = get_modes();
+  set_modes(PLAIN_MODES | (subnormals ? 0 : FLUSH_SUBNORMALS));
+  return found;
+}
+
 static void run_share(team *shared, muon_cpu *worker) {
   const muon_loop *loop = shared->loop;
-  const uint64_t modes = get_modes();
-  set_modes(PLAIN_MODES | (loop->subnormals ? 0 : FLUSH_SUBNORMALS));
+  const uint64_t modes = enter_modes(loop->subnormals);
   for (;;) {
     const int64_t index = __atomic_fetch_add(&shared->next, 1, __ATOMIC_RELAXED);
     if (index >= loop->count) break;
@@ -61,14 +67,24 @@ static void run_share_alone(team *shared, muon_cpu *worker) {
   if (threads != 1) omp_set_num_threads(threads);
 }
 
+/* A loop within a task, whose worker has the modes of muon_cpu_spread() already. A small matrix has
+ * several such loops, and setting the modes takes longer than some of them. */
+static muon_status run_within_task(muon_cpu *worker, const muon_loop *loop) {
+  const uint64_t modes = loop->subnormals ? enter_modes(true) : 0;
+  muon_status status = MUON_OK;
+  for (int64_t i = 0; i < loop->count && status == MUON_OK; i++)
+    status = loop->body(worker, i, loop->context);
+  if (loop->subnormals) set_modes(modes);
+  return status;
+}
+
 muon_status muon_cpu_for(muon_device *device, const muon_loop *loop) {
   muon_cpu *cpu = (muon_cpu *)device;
+  if (!cpu->workers) return run_within_task(cpu, loop);
   team shared = {.loop = loop, .error = muon_error_buffer()};
   const int64_t useful = muon_min(loop->count, (int64_t)fmin(loop->flops / FLOPS_PER_THREAD, 1e6));
   const int threads = (int)muon_min(device->threads, useful);
-  if (!cpu->workers) {
-    run_share(&shared, cpu);
-  } else if (threads <= 1) {
+  if (threads <= 1) {
     run_share_alone(&shared, cpu->workers);
   } else {
     /* libgomp ends the threads that a smaller team leaves out, so the team is always whole. */
@@ -126,8 +142,7 @@ muon_status muon_cpu_spread(muon_device *device, int64_t count, double flops, mu
   for (int64_t i = whole; i < count; i++) {
     muon_device_interlude(device);
     /* A task has arithmetic of its own between its loops, which must round as on a worker. */
-    const uint64_t modes = get_modes();
-    set_modes(PLAIN_MODES | FLUSH_SUBNORMALS);
+    const uint64_t modes = enter_modes(false);
     const muon_status status = task(device, 0, i, context);
     set_modes(modes);
     MUON_TRY(status);

@@ -173,6 +173,84 @@ ON_EACH_DEVICE(a_long_sum_keeps_small_terms) {
   cr_expect(matrix_distance(stack_read(device, &p.d, 1), expected) < 0.5, "of the small terms' 4");
 }
 
+/* ---- Fixed point ---- */
+
+static muon_work fixed_point_work(muon_device *device, int64_t side, int64_t length) {
+  muon_work work = work_for(device, 1);
+  work.spare_bytes = device->table->algebra->fixed_point_bytes(device, side, length);
+  if (work.spare_bytes == 0) cr_skip_test("this processor has no products in fixed point");
+  work.spare = device_memory(device, work.spare_bytes);
+  return work;
+}
+
+static muon_product gram_of(muon_device *device, int64_t n, int64_t terms, bool transposed) {
+  const muon_stack x = stack_new(device, MUON_F32, n, terms, transposed);
+  return (muon_product){stack_new(device, MUON_F32, n, n, false),
+                        1,
+                        x,
+                        {x.data, x.type, !transposed, terms, n, x.ld, x.stride},
+                        .d_fill = MUON_FILL_SYMMETRIC,
+                        .fixed_point = true};
+}
+
+ON_HOST(cpu, products_in_fixed_point_match_float64) {
+  muon_device *device = fixture_device(MUON_DEVICE_CPU, 2);
+  int rounded = 0;
+  for (int seed = 0; seed < 120; seed++) {
+    random_seed(seed);
+    muon_product p = random_product(device);
+    const int64_t side = muon_min(p.d.rows, p.d.cols);
+    if (p.a.type != MUON_F32 || p.a.cols > side) continue;
+    const muon_work work = fixed_point_work(device, side, muon_max(p.d.rows, p.d.cols));
+    for (int i = 0; i < MUON_MAX_TERMS; i++)
+      if (p.sum.terms[i].stack.type != MUON_F32) p.sum.terms[i].scale = 0;
+    p.fixed_point = true;
+    const matrix expected = fill_product(device, &p, 0);
+    OK(device->table->algebra->product(&work, &p));
+    const matrix actual = stack_read(device, &p.d, 0);
+    if (p.d_fill == MUON_FILL_LOWER) keep_lower(actual, false);
+    /* An element's error has a standard deviation of about 7e-5 at most. */
+    const double distance = matrix_distance(actual, expected);
+    cr_assert(distance <= 4e-4 + allowance(p.d.type), "seed %d: %ld x %ld x %ld is off by %g", seed,
+              p.d.rows, p.d.cols, p.a.cols, distance);
+    cr_assert(stack_padding_intact(device, &p.d), "seed %d", seed);
+    rounded += p.d.type == MUON_F32 && distance > allowance(MUON_F32);
+    fixture_release();
+  }
+  cr_expect(rounded > 0, "no product ran in fixed point");
+}
+
+/* Rows come in equal pairs, which take a dot product to the edge of overflow, and whose difference
+ * is a direction that G must leave at zero. Rows of one value would all round the same way, and a
+ * dominant first column would hide the others from an fp32 sum. */
+ON_HOST(cpu, a_gram_matrix_in_fixed_point_is_unbiased_and_keeps_its_null_space) {
+  static const int64_t shapes[][2] = {{2, 1}, {6, 255}, {18, 2049}, {50, 4500}, {34, 40001}};
+  muon_device *device = fixture_device(MUON_DEVICE_CPU, 2);
+  for (int64_t s = 0; s < 6 * COUNT_OF(shapes); s++) {
+    random_seed(s);
+    const int64_t n = shapes[s / 6][0], terms = shapes[s / 6][1], kind = s % 3;
+    const muon_work work = fixed_point_work(device, n, muon_max(n, terms));
+    const muon_product p = gram_of(device, n, terms, s % 2);
+    matrix x = matrix_gaussian(n, terms);
+    for (int64_t i = 0; i < n * terms; i++) {
+      if (kind > 0) x.data[i] = kind == 1 || i % terms == 0 ? 0.7 : 1.1e-5;
+      if (i / terms % 2) x.data[i] = x.data[i - terms];
+    }
+    x = stack_write(device, &p.a, 0, matrix_scaled(1 / matrix_norm(x), x));
+    OK(device->table->algebra->product(&work, &p));
+    const matrix g = stack_read(device, &p.d, 0);
+    const matrix error = matrix_sum(1, g, -1, matrix_product(x, matrix_transposed(x)));
+    cr_assert(matrix_spectral_norm(error) < 6e-5, "case %ld: %g", s, matrix_spectral_norm(error));
+    for (int64_t i = 0; i < n; i += 2) {
+      const double null = AT(g, i, i) + AT(g, i + 1, i + 1) - 2 * AT(g, i, i + 1);
+      cr_assert(fabs(null) < 1e-6 * AT(g, i, i), "case %ld, row %ld: %g", s, i, null / AT(g, i, i));
+    }
+    cr_assert(isnan(AT(stack_read(device, &p.d, 1), n - 1, 0)), "the other x is NaN");
+    cr_assert(stack_padding_intact(device, &p.d), "case %ld", s);
+    fixture_release();
+  }
+}
+
 /* The first matrix's G is off along a weak direction, by 2e-6 of its trace one way or the other. */
 ON_EACH_DEVICE(an_audit_tells_an_exact_gram_matrix_from_one_that_is_slightly_off) {
   for (int seed = 0; seed < 12; seed++) {

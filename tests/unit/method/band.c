@@ -34,7 +34,6 @@ ON_EACH_DEVICE(real_momenta_pass_the_audit) {
   }
 }
 
-/* The CPU runs these in bf16. */
 ON_EACH_DEVICE(real_spectra_are_as_accurate_at_a_larger_size) {
   for (int64_t i = 0; i < REAL_MOMENTA; i += 2) {
     const svd real = matrix_svd(real_momentum(i));

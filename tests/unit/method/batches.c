@@ -172,6 +172,13 @@ static muon_status failing_cholesky(const muon_work *work, const muon_leaf *give
   return sound_algebra->inverse_cholesky(work, given);
 }
 
+static muon_status failing_sum(const muon_work *work, const muon_inverses *given) {
+  static const float negative[MUON_MAX_INVERSES] = {-1};
+  muon_inverses inverses = *given;
+  if (work->jobs->gradient.data == victim) inverses.shifts = negative;
+  return sound_algebra->sum_inverses(work, &inverses);
+}
+
 /* Gives the device a copy of its algebra, for the test to change. */
 static muon_algebra *intercept(muon_device *device) {
   static muon_algebra algebra;
@@ -203,9 +210,11 @@ static muon_dtype type_used(muon_device *device, matrix x) {
 }
 
 ON_HOST(cpu, bf16_is_kept_for_real_momenta_and_refused_where_it_would_show) {
-  if (!muon_cpu_fast_half()) cr_skip_test("this processor has no bf16 products");
+  if (!muon_cpu_has_bf16()) cr_skip_test("this processor has no bf16 products");
   muon_device *device = fixture_device(MUON_DEVICE_CPU, 1);
-  intercept(device)->prepare = watched_prepare;
+  muon_algebra *algebra = intercept(device);
+  algebra->prepare = watched_prepare;
+  algebra->fast_half = muon_cpu_has_bf16; /* as with AMX */
   const svd real = matrix_svd(real_momentum(0));
   cr_expect(type_used(device, with_spectrum(400, 700, real.values, real.count)) == MUON_BF16);
   cr_expect(type_used(device, matrix_gaussian(1024, 256)) == MUON_BF16);
@@ -243,7 +252,9 @@ static void expect_redone(muon_device *device, muon_method_options options, int6
 }
 
 ON_EACH_DEVICE(a_failed_factorization_is_redone_and_counted) {
-  intercept(device)->inverse_cholesky = failing_cholesky;
+  muon_algebra *algebra = intercept(device);
+  algebra->inverse_cholesky = failing_cholesky;
+  if (algebra->sum_inverses) algebra->sum_inverses = failing_sum;
   expect_redone(device, (muon_method_options){.method = MUON_METHOD_GRAM_RATIONAL}, 20, 30);
   expect_redone(device, (muon_method_options){.method = MUON_METHOD_GRAM_RATIONAL}, 1024, 256);
   expect_redone(device, (muon_method_options){.tolerance = 0.001F}, 70, 150);

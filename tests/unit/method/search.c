@@ -1,6 +1,7 @@
 /* Seeded searches for an input that takes a method out of the accuracy band. They run a few seeds
  * by default. MUON_TEST_SEEDS asks for more, and for long sides of up to a million; with --verbose,
  * each run's error and norm are logged. */
+#include "device/cpu/cpu.h"
 #include "harness.h"
 
 #include <math.h>
@@ -156,7 +157,7 @@ static matrix small_matrix(void) {
   return of_ordinary_length(RANDOM_OF(sides), 1);
 }
 
-/* The CPU tries bf16 on these. */
+/* With AMX, the CPU tries bf16 on these. */
 static matrix large_matrix(void) { return of_ordinary_length(random_below(2) ? 256 : 270, 1024); }
 
 static matrix dominated_matrix(void) {
@@ -185,6 +186,19 @@ ON_EACH_DEVICE(a_search_over_small_matrices_stays_in_the_band) {
 
 ON_EACH_DEVICE(a_search_over_large_matrices_stays_in_the_band) {
   search(device, large_matrix, 1, 5);
+}
+
+ON_HOST(cpu, a_search_in_bf16_stays_in_the_band) {
+  if (!muon_cpu_has_bf16()) cr_skip_test("this processor has no bf16 products");
+  muon_device *device = fixture_device(MUON_DEVICE_CPU, 1);
+  static muon_algebra algebra;
+  static muon_device_table table;
+  algebra = *device->table->algebra;
+  algebra.fast_half = muon_cpu_has_bf16; /* as with AMX */
+  table = *device->table;
+  table.algebra = &algebra;
+  device->table = &table;
+  search(device, large_matrix, 5, 4);
 }
 
 ON_EACH_DEVICE(a_search_over_dominant_columns_stays_in_the_band) {

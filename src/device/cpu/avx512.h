@@ -1,0 +1,125 @@
+/* What the CPU's own product kernels (direct.c and fixed.c) share. They need AVX-512 with VNNI, and
+ * other processors multiply with oneDNN instead (product.c).
+ *
+ * A kernel holds a block of the result in registers: MUON_BLOCK_ROWS rows of up to
+ * MUON_BLOCK_VECTORS vectors. When its terms are summed, muon_block_finish() adds the rest of the
+ * product's formula and stores it. No element depends on which block or thread it falls to. */
+#ifndef MUON_AVX512_H
+#define MUON_AVX512_H
+
+#include "device/cpu/cpu.h"
+
+#include <immintrin.h>
+
+#define MUON_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")))
+/* For functions whose loops unroll, and whose arrays become registers, once they are inlined. */
+#define MUON_UNROLLED MUON_AVX512 static inline __attribute__((always_inline))
+
+#define MUON_VECTOR INT64_C(16)
+#define MUON_BLOCK_ROWS 8
+#define MUON_BLOCK_VECTORS 3
+#define MUON_BLOCK_COLS (MUON_BLOCK_VECTORS * MUON_VECTOR)
+
+#define MUON_EACH_ROW(i) _Pragma("GCC unroll 8") for (int i = 0; (i) < MUON_BLOCK_ROWS; (i)++)
+#define MUON_EACH_VECTOR(v, vectors) _Pragma("GCC unroll 3") for (int v = 0; (v) < (vectors); (v)++)
+
+typedef __m512 muon_sums[MUON_BLOCK_ROWS][MUON_BLOCK_VECTORS];
+
+/* A block's place in the result. Its last vector may be cut short. */
+typedef struct muon_corner {
+  int64_t row;
+  int64_t col;
+  int64_t rows;
+  __mmask16 last;
+} muon_corner;
+
+static inline __mmask16 muon_first_lanes(int64_t count) {
+  return count >= MUON_VECTOR ? 0xFFFF : (__mmask16)((1U << count) - 1);
+}
+
+static inline muon_corner muon_corner_at(const muon_epilogue *out, int64_t row, int64_t col,
+                                         int vectors) {
+  return (muon_corner){row, col, muon_min(MUON_BLOCK_ROWS, out->rows - row),
+                       muon_first_lanes(out->cols - col - (vectors - 1) * MUON_VECTOR)};
+}
+
+/* How many vectors the block at (row, col) needs, or 0 or less if it is not wanted. */
+static inline int64_t muon_block_vectors(const muon_epilogue *out, int64_t row, int64_t col) {
+  const int64_t end = out->lower ? muon_min(row + MUON_BLOCK_ROWS, out->cols) : out->cols;
+  return muon_min((end - col + MUON_VECTOR - 1) / MUON_VECTOR, MUON_BLOCK_VECTORS);
+}
+
+MUON_UNROLLED __m512 muon_block_load(const float *row, muon_corner at, int v, int vectors) {
+  return v + 1 < vectors ? _mm512_loadu_ps(row + v * MUON_VECTOR)
+                         : _mm512_maskz_loadu_ps(at.last, row + v * MUON_VECTOR);
+}
+
+MUON_UNROLLED void muon_block_add_sum(const muon_epilogue *out, muon_corner at, int vectors,
+                                      muon_sums sums) {
+  for (int t = 0; t < out->term_count; t++) {
+    const int64_t ld = out->terms[t].ld;
+    const float *from = out->terms[t].data + at.row * ld + at.col;
+    const __m512 scale = _mm512_set1_ps(out->terms[t].scale);
+    MUON_EACH_ROW(i) {
+      MUON_EACH_VECTOR(v, vectors) {
+        sums[i][v] = _mm512_fmadd_ps(scale, muon_block_load(from, at, v, vectors), sums[i][v]);
+      }
+      from += i + 1 < at.rows ? ld : 0;
+    }
+  }
+  if (out->identity == 0 || at.row < at.col || at.row >= at.col + MUON_BLOCK_COLS) return;
+  const __m512 identity = _mm512_set1_ps(out->identity);
+  MUON_EACH_ROW(i) {
+    const uint64_t diagonal = UINT64_C(1) << (at.row - at.col + i);
+    MUON_EACH_VECTOR(v, vectors) {
+      const __mmask16 lane = (__mmask16)(diagonal >> (v * MUON_VECTOR));
+      sums[i][v] = _mm512_mask_add_ps(sums[i][v], lane, sums[i][v], identity);
+    }
+  }
+}
+
+/* Stores alpha sums + the product's sum. An update's squares are added to `squares`. */
+MUON_UNROLLED void muon_block_finish(const muon_epilogue *out, muon_corner at, int vectors,
+                                     muon_sums sums, __m512 *squares) {
+  const __m512 alpha = _mm512_set1_ps(out->alpha);
+  MUON_EACH_ROW(i) {
+    MUON_EACH_VECTOR(v, vectors) { sums[i][v] = _mm512_mul_ps(alpha, sums[i][v]); }
+  }
+  muon_block_add_sum(out, at, vectors, sums);
+  if (out->is_update) {
+    __m512 own[MUON_BLOCK_VECTORS] = {0};
+    MUON_EACH_ROW(i) {
+      if (i >= at.rows) break;
+      MUON_EACH_VECTOR(v, vectors) { own[v] = _mm512_fmadd_ps(sums[i][v], sums[i][v], own[v]); }
+    }
+    MUON_EACH_VECTOR(v, vectors) {
+      *squares = _mm512_mask_add_ps(*squares, v + 1 < vectors ? 0xFFFF : at.last, *squares, own[v]);
+    }
+  }
+  const muon_view to = out->to;
+  const bool halves = to.col_stride == 1 && to.type == MUON_F16;
+  const bool singles = to.col_stride == 1 && to.type == MUON_F32;
+  _Alignas(64) float buffer[MUON_BLOCK_ROWS][MUON_BLOCK_COLS];
+  char *row = halves || singles ? muon_view_at(&to, at.row, at.col) : (char *)buffer;
+  const int64_t step_bytes =
+      halves || singles ? to.row_stride * muon_dtype_bytes(to.type) : (int64_t)sizeof *buffer;
+  MUON_EACH_ROW(i) {
+    if (i >= at.rows) break;
+    MUON_EACH_VECTOR(v, vectors) {
+      const __mmask16 lanes = v + 1 < vectors ? 0xFFFF : at.last;
+      if (halves) {
+        _mm256_mask_storeu_epi16((uint16_t *)row + v * MUON_VECTOR, lanes,
+                                 _mm512_cvtps_ph(sums[i][v], _MM_FROUND_TO_NEAREST_INT));
+      } else {
+        _mm512_mask_storeu_ps((float *)row + v * MUON_VECTOR, lanes, sums[i][v]);
+      }
+    }
+    row += step_bytes;
+  }
+  for (int64_t i = 0; !halves && !singles && i < at.rows; i++) {
+    muon_run_store(&out->to, at.row + i, at.col,
+                   muon_min(vectors * MUON_VECTOR, out->cols - at.col), buffer[i]);
+  }
+}
+
+#endif
