@@ -1,6 +1,7 @@
 /* muon_qk_clip(), against fp64 and against one rank. */
 
 #include "ranks/rig.h"
+#include "world/world.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -187,6 +188,29 @@ static void it_goes_between_delayed_steps(const test_rig *rig) {
   finish(a);
 }
 
+static _Thread_local struct {
+  muon_link link;
+  int32_t last_peer;
+} spy;
+
+static muon_status post_and_note(void *context, int32_t slot, muon_message *messages,
+                                 int32_t count) {
+  for (int32_t i = 0; i < count; i++)
+    spy.last_peer = (int32_t)muon_max(spy.last_peer, messages[i].peer);
+  return spy.link.post(context, slot, messages, count);
+}
+
+/* Waiting for one would undo the overlap that the delay buys. */
+static void no_service_rank_takes_part(const test_rig *rig) {
+  attention *a = start(rig, MUON_F32, 0, false);
+  spy.link = rig->world->link;
+  rig->world->link.post = post_and_note;
+  OK(clip(a, NULL));
+  rig->world->link = spy.link;
+  EXPECT(spy.last_peer < rig->trainers, "it has a message for rank %d", spy.last_peer);
+  finish(a);
+}
+
 /* The last rank alone makes the change. */
 #define REFUSED_WITH(change, cause)                                                                \
   do {                                                                                             \
@@ -229,5 +253,6 @@ const test qk_clip_tests[] = {
     TEST(logits_that_are_small_or_not_finite_change_nothing, 1),
     TEST(stages_bring_different_layers, 1),
     TEST(it_goes_between_delayed_steps, 1),
+    TEST(no_service_rank_takes_part, 1),
     TEST(bad_arguments_are_refused_on_all_ranks, 1),
     {0}};
