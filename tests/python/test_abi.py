@@ -8,7 +8,7 @@ import weakref
 import torch
 
 import muonshard
-from muonshard._binding import abi, checkpoint_abi
+from muonshard._binding import abi, checkpoint_abi, qk_clip_abi
 from muonshard._binding.device import DTYPES, Allocator
 from muonshard._binding.library import SIGNATURES
 from muonshard._checkpoints.save import ELEMENTS
@@ -16,13 +16,13 @@ from support import ROOT
 
 HEADERS = "".join(
     re.sub(r"/\*.*?\*/", "", (ROOT / "include/muonshard" / name).read_text(), flags=re.S)
-    for name in ("muonshard.h", "checkpoint.h")
+    for name in ("muonshard.h", "checkpoint.h", "qk_clip.h")
 )
 SHORT = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U", "bool": "BOOL"}
 
 
 def structure_claims():
-    for name, kind in (vars(abi) | vars(checkpoint_abi)).items():
+    for name, kind in (vars(abi) | vars(checkpoint_abi) | vars(qk_clip_abi)).items():
         if ctypes.Structure in getattr(kind, "__bases__", ()):
             c_name = "muon" + re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), name)
             yield f"sizeof({c_name}) == {ctypes.sizeof(kind)}"
@@ -46,6 +46,7 @@ def enumeration_claims():
     yield from (f"MUON_ERROR_{n.upper()} == {value}" for value, n in enumerate(abi.STATUS) if value)
     yield from (f"MUON_{c_spelling(dtype)} == {value}" for value, dtype in enumerate(DTYPES))
     yield from (f"MUON_ELEMENT_{c_spelling(d)} == {value}" for value, d in enumerate(ELEMENTS))
+    yield from (f"MUON_QK_{n.upper()} == {value}" for value, n in enumerate(qk_clip_abi.QK))
 
 
 def test_structures_and_enumerations_match_the_headers():

@@ -120,6 +120,42 @@ def test_heads_of_latent_attention():
     }
 
 
+def test_heads_of_latent_attention_without_a_query_latent_and_in_other_libraries():
+    sizes = {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "q_lora_rank": None}
+    moonlight = on_meta("deepseek_v3", **SMALL | sizes | {"num_attention_heads": 2})
+    assert gets(moonlight, "q_proj.weight", heads=True) == "muon, split (6, 4, 6, 4)"
+    with megatron_models.on_cpu():
+        rows = muonshard.param_groups(megatron_models.build("latent"), heads=True).rows
+    rows += muonshard.param_groups(
+        zoo.from_torchtitan("deepseek_v3/debugmodel")[0], heads=True
+    ).rows
+    splits = {row.name.split(".")[-2]: row.options.get("split") for row in rows if "." in row.name}
+    expected = {"linear_q_up_proj": (8, 4) * 4, "linear_kv_up_proj": (8, 6) * 4}
+    expected |= {"linear_kv_down_proj": (20, 4), "linear_q_down_proj": None}
+    expected |= {"wq": (128, 64) * 16, "wkv_b": 32, "wkv_a": (512, 64)}
+    assert {name: splits[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("name", ["Wq", "W_K", "w_v", "q_linear", "linear_k", "W_query"])
+def test_heads_under_other_customary_names(name):
+    model = holder(attention=holder(num_heads=4, **{name: nn.Linear(8, 16)}))
+    assert gets(model, "weight", heads=True) == "muon, split 4"
+    assert gets(model, "weight") == "muon"
+
+
+def test_the_order_of_an_unknown_wqkv_is_not_guessed():
+    def attention(**sizes):
+        return holder(wqkv=nn.Linear(8, 32), n_head=4, head_dim=4, **sizes)
+
+    with pytest.warns(muonshard.UnsureWarning, match="whether .* grouped by key head"):
+        assert gets(attention(), "weight") == "muon"
+    assert gets(attention(), "weight", heads=True) == "muon, split 8"
+    assert gets(attention(n_local_heads=2), "weight") == "muon, split (16, 8, 8)"
+    internlm = attention()
+    internlm.__class__ = type("InternLM2Attention", (nn.Module,), {})
+    assert gets(internlm, "weight") == "muon, interleaved (8, 4, 4)"
+
+
 # ---- PEFT ----
 
 
@@ -269,6 +305,23 @@ def test_registered_rules_come_first_and_reach_subclasses_through_wrappers():
         muonshard.register_module(Mixer, {"mix": {"lr": 1}})
     with pytest.raises(TypeError, match="class or its name"):
         muonshard.register_module(Mixer(), {})
+
+
+def test_a_mistyped_pattern_is_reported_and_an_absent_part_is_not():
+    class Block(nn.Module):
+        def __init__(self, wide):
+            super().__init__()
+            self.inputs, self.gate = nn.Linear(8, 12), None
+            if wide:
+                self.extra = nn.Linear(8, 12)
+
+    muonshard.register_module(Block, {"imputs": {"split": 3}, "gate": "router", "extra": "table"})
+    muonshard.param_groups(holder(other=nn.Linear(8, 8)))
+    with pytest.warns(muonshard.UnsureWarning) as caught:
+        muonshard.param_groups(holder(first=Block(wide=False), second=Block(wide=True)))
+    assert [str(warning.message) for warning in caught] == [
+        "register_module's pattern 'imputs' matches no parameter of Block, which has 'inputs'"
+    ]
 
 
 def test_options_for_the_adamw_groups():

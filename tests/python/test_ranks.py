@@ -20,10 +20,17 @@ LAUNCHES = {
     "torchrun": (
         4,
         0,
-        ["ranks_cases", "ranks_layouts", "ranks_replicas", "ranks_signals", "ranks_state"],
+        [
+            "ranks_cases",
+            "ranks_layouts",
+            "ranks_qk_clip",
+            "ranks_replicas",
+            "ranks_signals",
+            "ranks_state",
+        ],
     ),
-    "frameworks": (2, 0, ["ranks_entries", "ranks_frameworks", "ranks_models"]),
-    "mpirun": (2, 2, ["ranks_service"]),
+    "frameworks": (2, 0, ["ranks_entries", "ranks_frameworks", "ranks_models", "ranks_qk_stages"]),
+    "mpirun": (2, 2, ["ranks_service", "ranks_qk_service"]),
     "trainers": (2, 0, [*TRAINERS[:-1], "frameworks.pretrained", TRAINERS[-1]]),
     "served-trainers": (2, 1, TRAINERS),
 }

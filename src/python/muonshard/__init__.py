@@ -10,7 +10,16 @@ from ._layout import Local, Replicated, Sharded
 from ._optimizer import Muon
 from ._orthogonalize import orthogonalize
 from ._preemption import Preemption
-from .models import ParamGroups, UnsureWarning, megatron_layouts, param_groups, register_module
+from ._qk_clip import QKClip
+from .models import (
+    ParamGroups,
+    QKLayer,
+    QKRows,
+    UnsureWarning,
+    megatron_layouts,
+    param_groups,
+    register_module,
+)
 
 __version__ = version()
 __all__ = [
@@ -20,6 +29,9 @@ __all__ = [
     "Muon",
     "ParamGroups",
     "Preemption",
+    "QKClip",
+    "QKLayer",
+    "QKRows",
     "Ranks",
     "Replicated",
     "Sharded",

@@ -4,6 +4,7 @@ Each function gives a projection's group options, and families.py says where eac
 sizes from the modules, and raise `Unsure` if those are missing.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
@@ -11,11 +12,11 @@ from typing import cast
 from .._options import Group
 from .site import Site
 
-_HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
+_HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_local_heads", "kv_heads")
 _WIDTH = (
     *("head_dim", "head_size", "attention_head_size", "dim_head", "d_head"),
-    *("key_value_proj_dim", "kv_channels"),
+    *("key_value_proj_dim", "kv_channels", "d_k"),
 )
 _CODEGEN_PARTS = 4
 
@@ -119,27 +120,42 @@ def _head_width(p: Projection) -> int:
     return p.site.number(*_WIDTH) or p.size("hidden_size", "embed_dim", "dim") // p.size(*_HEADS)
 
 
+def letter(site: Site) -> str:
+    """Of a projection that has one kind of heads: "q", "k" or "v"."""
+    return re.sub(r"^(w_?|to_|linear_)", "", site.name.lower())[0]
+
+
+def width_of_heads(p: Projection) -> int:
+    """For a projection that has the queries alone."""
+    return p.site.number(*_WIDTH) or p.times(p.size(*_HEADS))
+
+
 def heads(p: Projection) -> Group:
     """Queries, keys or values alone."""
     if not p.heads:
         return {}
-    if p.site.number("kv_lora_rank") and p.site.name[0] in "qw":
+    if p.site.number("kv_lora_rank") and letter(p.site) == "q":
         return latent_query(p)
-    if p.site.name.removeprefix("w").startswith("v") and (width := p.site.number("v_head_dim")):
+    if letter(p.site) == "v" and (width := p.site.number("v_head_dim")):
         return p.by_head(width)
     width = p.site.number(*_WIDTH)
     return p.by_head(width) if width else p.equal(p.size(*_HEADS))
 
 
-def gated_query(p: Projection) -> Group:
+def has_gates(p: Projection) -> bool:
     """If the projection is twice as wide as the queries, each head is followed by its gate."""
     count, width = p.site.number(*_HEADS), p.site.number(*_WIDTH)
-    if not (count and width and p.outputs == 2 * count * width):
+    return bool(count and width and p.outputs == 2 * count * width)
+
+
+def gated_query(p: Projection) -> Group:
+    if not has_gates(p):
         return heads(p)
+    width = p.size(*_WIDTH)
     return p.by_head(width) if p.heads else p.runs(width, width)
 
 
-def _qkv_heads(p: Projection) -> tuple[int, int, int]:
+def qkv_heads(p: Projection) -> tuple[int, int, int]:
     """The numbers of query heads and of key heads, and their width."""
     count, width = p.size(*_HEADS), p.site.number("head_dim", "head_size")
     if width and not p.outputs % width:
@@ -162,7 +178,7 @@ def qkv(p: Projection) -> Group:
     if getattr(p.site.parent, "is_cross_attention", False) and p.outputs == 2 * p.inputs:
         return key_value(p)
     try:
-        count, kv_count, width = _qkv_heads(p)
+        count, kv_count, width = qkv_heads(p)
     except Unsure:
         if p.outputs != 3 * p.inputs or p.heads:
             raise
@@ -190,8 +206,22 @@ def qkv_by_group(p: Projection) -> Group:
     """Each key head's queries, its key and its value lie together."""
     if share := p.site.number("heads_per_kv"):
         return _grouped(p, p.size(*_WIDTH), share, 1, 1)
-    count, kv_count, width = _qkv_heads(p)
+    count, kv_count, width = qkv_heads(p)
     return _grouped(p, width, count // kv_count, 1, 1)
+
+
+def qkv_order(p: Projection) -> Cut:
+    """`wqkv` is grouped in torchtitan and InternLM2. It is not in gpt-fast, whose name this is."""
+    if p.site.number("heads_per_kv"):
+        return qkv_by_group
+    if p.site.number("n_local_heads"):
+        return qkv
+    raise Unsure("nothing says whether its queries, keys and values are grouped by key head")
+
+
+def qkv_in_some_order(p: Projection) -> Group:
+    """Either order gives the same heads."""
+    return qkv(p) if p.heads else qkv_order(p)(p)
 
 
 def key_value_by_head(p: Projection) -> Group:
@@ -236,7 +266,7 @@ def megatron_qkv(p: Projection) -> Group:
 # ---- Latent attention, which is cut only by `heads` ----
 
 
-def _latent_widths(p: Projection) -> tuple[int, int]:
+def latent_widths(p: Projection) -> tuple[int, int]:
     """Of a query head's part without rotation, and of its rotary part."""
     if rotary := p.site.number("qk_pos_emb_head_dim"):  # Megatron's qk_head_dim leaves that out
         return p.size("qk_head_dim"), rotary
@@ -248,7 +278,7 @@ def latent_query(p: Projection) -> Group:
         return {}
     if not p.site.number("kv_lora_rank"):
         return p.by_head(p.size(*_WIDTH))
-    return p.by_head(*filter(None, _latent_widths(p)))
+    return p.by_head(*filter(None, latent_widths(p)))
 
 
 def indexer_query(p: Projection) -> Group:
@@ -257,8 +287,8 @@ def indexer_query(p: Projection) -> Group:
 
 def latent_gated_query(p: Projection) -> Group:
     if p.heads:
-        return p.by_head(*_latent_widths(p), p.size("v_head_dim"))
-    return p.runs(sum(_latent_widths(p)), p.size("v_head_dim"))
+        return p.by_head(*latent_widths(p), p.size("v_head_dim"))
+    return p.runs(sum(latent_widths(p)), p.size("v_head_dim"))
 
 
 def latent_down(p: Projection) -> Group:
@@ -268,7 +298,7 @@ def latent_down(p: Projection) -> Group:
 
 
 def latent_key_value(p: Projection) -> Group:
-    return p.by_head(_latent_widths(p)[0], p.size("v_head_dim")) if p.heads else {}
+    return p.by_head(latent_widths(p)[0], p.size("v_head_dim")) if p.heads else {}
 
 
 # ---- Linear attention and state spaces ----

@@ -6,9 +6,10 @@ parameter, with or without ".weight". "|" parts alternatives. A rule is a role, 
 function of cuts.py. The module nearest to the parameter is asked first, and the first match holds.
 """
 
+import difflib
 import fnmatch
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 
 from torch import nn
@@ -46,12 +47,16 @@ FAMILIES: Table = {
     "BarkSelfAttention": {"att_proj": cuts.thirds},
     "CodeGenAttention": {"qkv_proj": cuts.codegen_qkv},
     "DeepseekV4GroupedLinear": {"weight": cuts.grouped_linear},
-    "DisentangledSelfAttention": {"in_proj": cuts.qkv_by_group},
+    "DisentangledSelfAttention": {
+        "in_proj": cuts.qkv_by_group,
+        "query_proj|key_proj|value_proj": cuts.heads,
+    },
     "*ChannelAttention": {"qkv": cuts.equal(3)},
     "FunnelRelMultiheadAttention": {"?_head": cuts.heads, "r_kernel": _FLAT | _TRANSPOSED},
     "GPTBigCodeAttention|MiniMaxLightningAttention": {"c_attn|qkv_proj": cuts.qkv_by_group},
     # These have no heads of softmax attention, whatever their names suggest.
     "GroupViTAssignAttention|OlmoHybridGatedDeltaNet|Rwkv*": {"?_proj|key|value": "matrix"},
+    "InternLM2*Attention*": {"wqkv": cuts.qkv_by_group},
     "JetMoeAttention": {"kv_proj": cuts.key_value},
     "Qwen*Attention": {"q_proj|wq": cuts.gated_query},
     "XLNetRelativeAttention": {"q|k|v|r": _FLAT | _TRANSPOSED, "o": _FLAT},
@@ -140,10 +145,13 @@ FAMILIES: Table = {
 # What these names mean in any module. They are asked last, and only for a linear map.
 CUSTOMARY: dict[str, cuts.Cut] = {
     "gate_up_proj|gate_up|gate_and_up_proj|w12|w13": cuts.gate_up,
-    "qkv|qkv_proj|to_qkv|wqkv|Wqkv|c_attn|in_proj_qkv|in_proj_weight": cuts.qkv,
+    "qkv|qkv_proj|to_qkv|Wqkv|c_attn|in_proj_qkv|in_proj_weight": cuts.qkv,
+    "wqkv": cuts.qkv_in_some_order,
     "query_key_value": cuts.qkv_by_group,
     "to_kv|kv": cuts.key_value,
-    "[qkv]_proj|w[qkv]|[qkv]|to_[qkv]|[qkv]_lin|q_attn|query|key|value": cuts.heads,
+    "[qkv]_proj|[qkv]|to_[qkv]|[qkv]_lin|q_attn|query|key|value": cuts.heads,
+    "[wW][qkvQKV]|[wW]_[qkvQKV]|[wW]_query|[wW]_key|[wW]_value|[qkv]_linear": cuts.heads,
+    "linear_[qkv]": cuts.heads,
     "q_b_proj|wq_b": cuts.latent_query,
     "kv_a_proj_with_mqa|wkv_a": cuts.latent_down,
     "kv_b_proj|wkv_b": cuts.latent_key_value,
@@ -194,6 +202,37 @@ def known_rule(site: Site) -> Rule | None:
 
 def registered_rule(site: Site) -> Rule | None:
     return _find(site, _registered_rules)
+
+
+def idle_patterns(sites: Iterable[Site]) -> list[str]:
+    """Describes each registered pattern that matches nothing, though its class is in the model."""
+    inside: dict[int, list[tuple[nn.Module, str]]] = {}
+    for site in sites if _registered else ():
+        for level, module in enumerate(site.modules):
+            for index, (kind, _) in enumerate(_registered):
+                if is_a(type(module), kind):
+                    inside.setdefault(index, []).extend((module, n) for n in site.below(level))
+    idle = []
+    for index, found in inside.items():
+        modules, names = map(dict.fromkeys, zip(*found, strict=True))
+        # A module says with None that it can do without a part.
+        absent = [
+            name
+            for module in modules
+            for name, value in (vars(module) | module._modules | module._parameters).items()
+            if value is None
+        ]
+        for pattern in _registered[index][1]:
+            if (
+                not any(map(_compiled(pattern).match, names))
+                and pattern.split(".")[0] not in absent
+            ):
+                similar = difflib.get_close_matches(pattern, names, 1)
+                idle.append(
+                    f"{pattern!r} matches no parameter of {type(found[0][0]).__name__}"
+                    + "".join(f", which has {name!r}" for name in similar)
+                )
+    return idle
 
 
 def customary_cut(site: Site) -> cuts.Cut | None:

@@ -13,7 +13,7 @@ from .._binding.library import ArgumentError
 from .._keys import Default, with_algorithm
 from .._layout import Selector, plain_name, unwrapped
 from .._options import ADAMW, GEOMETRY, Group, block_count, with_lists
-from .families import UNDECAYED_ROLES
+from .families import UNDECAYED_ROLES, idle_patterns
 from .roles import Survey
 from .saved import Save, saved_roles
 from .site import Site
@@ -195,5 +195,9 @@ def param_groups(
             rows[-1] = _overridden(rows[-1], selector[key], shared)
             used.add(key)
     selector.check_used("overrides", used)
+    # No error, since a registration also serves variants and pipeline stages that lack a part.
+    sites = (Site.of(model, name, tensor) for tensor, aliases in names.items() for name in aliases)
+    for idle in idle_patterns(sites):
+        warnings.warn(f"register_module's pattern {idle}", UnsureWarning, stacklevel=2)
     _warn_of_doubts(rows)
     return ParamGroups(rows)

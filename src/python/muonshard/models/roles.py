@@ -159,7 +159,7 @@ class Survey:
         return None
 
     def _by_rule(self, site: Site, rule: families.Rule, role: str = "matrix") -> Finding:
-        geometry = _storage(site)
+        geometry = storage(site)
         shape = whole_shape(site)
         sides = shape[:2] if "cut" in geometry else (1, 1, *shape)[-2:]
         outputs, inputs = sides[::-1] if geometry["transposed"] else sides
@@ -227,7 +227,7 @@ def _has_transposed_experts(module: nn.Module) -> bool:
     return fused.shape[1:] == (down.shape[2], 2 * down.shape[1])
 
 
-def _storage(site: Site) -> Group:
+def storage(site: Site) -> Group:
     owner = site.owner
     if isinstance(owner, _ConvNd):
         return {"cut": "flatten", "transposed": bool(owner.transposed)}
