@@ -400,6 +400,9 @@ class Engine:
             return
         if slot.distributed and gradient.placements != slot.holding.placements:
             return
+        if slot.distributed and gradient.device.type != gradient.device_mesh.device_type:
+            # With CPU offload, the FSDP2 of PyTorch 2.9 calls hooks while this stream still copies.
+            torch.get_device_module(gradient.device_mesh.device_type).current_stream().synchronize()
         local = slot.gradient()
         assert local is not None
         slot.holding.check(f"the gradient of {slot.name}", local)

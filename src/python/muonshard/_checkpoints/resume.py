@@ -219,12 +219,7 @@ class Resumption:
         real = arrays.as_real(label, Value(holding, local))
         host = self._read(label, real.holding, real.local.shape)
         arrays.fill(real.local, arrays.converted(label, host, real.local))
-        if not isinstance(now, DTensor):
-            return local
-        strides = torch.empty(now.shape, device="meta").stride()
-        return DTensor.from_local(
-            local, now.device_mesh, now.placements, shape=now.shape, stride=strides
-        )
+        return Holding.of(label, now).wrap(local) if isinstance(now, DTensor) else local
 
     def note_unknown(self, names: list[str], with_model: bool) -> None:
         """Collective. Notes what the save has and no rank does. `names` are the parameters'."""
