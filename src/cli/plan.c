@@ -10,6 +10,7 @@
 #include <string.h>
 
 #define TRAINERS_PER_SERVICE_RANK 8 /* when the question is whether any would pay */
+#define BACKWARD_SHARE (2.0 / 3)    /* of a forward and backward pass */
 
 typedef struct request {
   muon_scenario scenario;
@@ -20,8 +21,9 @@ typedef struct request {
   bool each_rank;
   int32_t hardware; /* the index of a built-in profile, or -1 */
   /* What is worked out from the options: */
-  muon_profile profile;
-  muon_layout layout;
+  muon_profile profile, host_profile;
+  muon_layout layout; /* of the latest problem, since methods depend on the owners' device */
+  int32_t *owners;
   muon_member *members;
   muon_problem problem;
   muon_rank_cost *spare_costs; /* of the plans whose ranks are not shown */
@@ -32,7 +34,13 @@ enum {
   RANKS_PER_NODE, /* from here to SERVICE_CAP, an option implies a layout */
   SERVICE_RANKS,
   SERVICE_SPEED,
+  HOST_CORES,
+  HOST_PROFILE,
+  HOST_LINK,
+  PASS_MS,
   SERVICE_CAP,
+  WORKSPACE,
+  DELAY,
   HARDWARE,
   SPEEDS,
   EACH_RANK
@@ -47,6 +55,13 @@ static const struct argp_option options[] = {
     {"service-state-cap", SERVICE_CAP, "SIZE", 0, "As --state-cap, for the service ranks", 0},
     {"speeds", SPEEDS, "A,B,...", 0, "Speeds of the trainers; the list repeats", 0},
     {"hardware", HARDWARE, "NAME", 0, "h100 (default), h200, b200, a100 or cpu", 0},
+    {"workspace", WORKSPACE, "SIZE", 0, "Each rank's cap on scratch memory", 0},
+    {"delay", DELAY, NULL, 0, "Apply each update one step late, which takes more state", 0},
+    {NULL, 0, NULL, 0, "A service on the hosts' idle cores:", 1},
+    {"host-cores", HOST_CORES, "N", 0, "Cores of the service rank that each node then has", 0},
+    {"host-profile", HOST_PROFILE, "FILE", 0, "Their costs, from 'bench --write-profile'", 0},
+    {"host-link", HOST_LINK, "SIZE", 0, "Bytes a second between a GPU and its host (50GB)", 0},
+    {"pass-ms", PASS_MS, "MS", 0, "The trainers' forward and backward pass", 0},
     {"each-rank", EACH_RANK, NULL, 0, "Print a line for every rank", -1},
     {0},
 };
@@ -60,8 +75,18 @@ static void parse_speeds(struct argp_state *state, char *text, muon_bytes *speed
   }
 }
 
+static void check_host_options(const struct argp_state *state, const request *r) {
+  const muon_host_service *host = &r->prediction.host;
+  if (!host->cores && (host->profile_path || host->link_bytes_per_second || host->pass_seconds > 0))
+    argp_error(state, "--host-profile, --host-link and --pass-ms need --host-cores");
+  if (host->cores && (r->prediction.services || r->scenario.config.mixed))
+    argp_error(state, "--host-cores brings its own service ranks; leave out --service-ranks and "
+                      "--mixed");
+}
+
 static error_t parse(int key, char *text, struct argp_state *state) {
   request *r = state->input;
+  muon_host_service *host = &r->prediction.host;
   r->scenario.laid_out |= key >= RANKS_PER_NODE && key <= SERVICE_CAP;
   switch (key) {
   case ARGP_KEY_INIT:
@@ -71,6 +96,27 @@ static error_t parse(int key, char *text, struct argp_state *state) {
     if (r->ranks == 0) argp_error(state, "--ranks is required");
     if (r->hardware >= 0 && r->scenario.config.profile_path)
       argp_error(state, "give --hardware or --profile, not both");
+    check_host_options(state, r);
+    break;
+  case HOST_CORES:
+    host->cores = muon_cli_integer(state, "--host-cores", text, 1, 1024);
+    break;
+  case HOST_PROFILE:
+    host->profile_path = text;
+    break;
+  case HOST_LINK:
+    host->link_bytes_per_second = muon_cli_bytes(state, "--host-link", text);
+    if (host->link_bytes_per_second < 1000000)
+      argp_error(state, "--host-link is '%s'; give the bytes of a second, such as 25GB", text);
+    break;
+  case PASS_MS:
+    host->pass_seconds = muon_cli_real(state, "--pass-ms", text, 1e-3, 1e9) / 1000;
+    break;
+  case WORKSPACE:
+    r->scenario.config.workspace_bytes = muon_cli_bytes(state, "--workspace", text);
+    break;
+  case DELAY:
+    r->scenario.config.delay = true;
     break;
   case RANKS:
     r->ranks = muon_cli_integer(state, "--ranks", text, 1, MUON_MAX_RANKS);
@@ -111,6 +157,8 @@ static muon_member member_of(const request *r, int64_t rank) {
                         .state_cap_bytes = all->state_cap_bytes};
   const int64_t listed = r->speeds.size / (int64_t)sizeof(double);
   if (!member.service && listed > 0) member.speed = ((double *)r->speeds.data)[rank % listed];
+  if (member.service && r->prediction.host.cores)
+    member = (muon_member){(int32_t)(rank - r->ranks), true, (int32_t)r->prediction.host.cores, 1};
   if (member.service && r->service.speed > 0) member.speed = r->service.speed;
   if (member.service && r->service.state_cap_bytes > 0)
     member.state_cap_bytes = r->service.state_cap_bytes;
@@ -120,24 +168,60 @@ static muon_member member_of(const request *r, int64_t rank) {
 static muon_status build_problem(request *r, muon_mode mode) {
   const muon_scenario *s = &r->scenario;
   const int64_t services = mode == MUON_EMBEDDED ? 0 : r->prediction.compared_services;
+  const bool on_hosts = services > 0 && r->prediction.host.cores > 0;
+  const bool beside_gpus = on_hosts && r->profile.device == MUON_DEVICE_CUDA;
   const muon_assign_args args = {.layout = &r->layout,
                                  .members = r->members,
                                  .member_count = (int32_t)(r->ranks + services),
-                                 .profile = &r->profile,
+                                 .profile = on_hosts ? &r->host_profile : &r->profile,
                                  .mixed = mode == MUON_MIXED,
-                                 .bf16_wire = s->config.bf16_wire};
+                                 .bf16_wire = s->config.bf16_wire,
+                                 .delay = s->config.delay || on_hosts,
+                                 .looks_ahead = s->config.delay || on_hosts,
+                                 .workspace_bytes = s->config.workspace_bytes,
+                                 .gpu_profile = beside_gpus ? &r->profile : NULL};
   muon_problem_destroy(&r->problem);
+  muon_layout_destroy(&r->layout);
+  MUON_TRY(
+      muon_model_layout(&s->model, &s->common, (muon_device_kind)args.profile->device, &r->layout));
   MUON_TRY(muon_problem_create(&args, &r->problem));
   return muon_mesh_describe(s->laid_out ? &s->mesh : NULL, &s->model,
                             muon_scenario_momentum_held(s, services), &r->problem);
 }
 
-static muon_status solve(const muon_problem *problem, muon_policy policy, muon_rank_cost *costs,
-                         muon_summary *sum) {
-  MUON_TRY(muon_balance(problem, policy, NULL, costs));
-  *sum = (muon_summary){.imbalance = muon_costs_imbalance(problem, costs),
-                        .seconds = muon_costs_seconds(problem, costs),
-                        .within_caps = muon_costs_check_caps(problem, costs) == MUON_OK};
+/* Of the latest owners. The simulation is kept in `kept`, unless that is NULL. */
+static muon_status simulate(const request *r, const muon_rank_cost *costs, bool delay,
+                            muon_summary *sum, muon_simulation *kept) {
+  muon_problem problem = r->problem;
+  problem.args.delay = delay;
+  const muon_rounds_args args = {.early = problem.first_owner > 0 && r->prediction.host.cores > 0,
+                                 .gather_first = delay};
+  muon_simulation found;
+  const muon_status status = muon_simulate(&problem, r->owners, costs, &args, &found);
+  *sum = (muon_summary){
+      .seconds = found.seconds, .bound_seconds = found.bound_seconds, .rounds = found.rounds};
+  for (int64_t rank = 0; status == MUON_OK && rank < r->ranks; rank++) {
+    if (found.ranks[rank].seconds < sum->trainer_seconds) continue;
+    sum->trainer_seconds = found.ranks[rank].seconds;
+    sum->early_seconds = found.ranks[rank].early_seconds;
+  }
+  if (kept) *kept = found;
+  if (!kept) muon_simulation_destroy(&found);
+  return status;
+}
+
+static muon_status solve(request *r, muon_policy policy, bool shown, muon_summary *sum) {
+  const muon_problem *problem = &r->problem;
+  muon_rank_cost *costs = shown ? r->prediction.costs : r->spare_costs;
+  MUON_TRY(muon_balance(problem, policy, r->owners, costs));
+  MUON_TRY(simulate(r, costs, problem->args.delay, sum, shown ? &r->prediction.simulation : NULL));
+  if (problem->first_owner > 0 && !problem->args.delay) {
+    muon_summary delayed;
+    MUON_TRY(simulate(r, costs, true, &delayed, NULL));
+    sum->trainer_seconds = delayed.trainer_seconds;
+  }
+  sum->imbalance = muon_costs_imbalance(problem, costs);
+  sum->within_caps = muon_costs_check_caps(problem, costs) == MUON_OK;
   for (int32_t rank = 0; rank < problem->args.member_count; rank++) {
     const muon_rank_cost *cost = &costs[rank];
     sum->work_seconds = fmax(sum->work_seconds, cost->work_seconds);
@@ -146,7 +230,6 @@ static muon_status solve(const muon_problem *problem, muon_policy policy, muon_r
     sum->sent_bytes[MUON_INTRA_NODE] += cost->sent_bytes[MUON_INTRA_NODE];
     sum->sent_bytes[MUON_INTER_NODE] += cost->sent_bytes[MUON_INTER_NODE];
     if (problem->args.members[rank].service) continue;
-    sum->trainer_seconds = fmax(sum->trainer_seconds, cost->seconds);
     sum->trainer_state_bytes = muon_max(sum->trainer_state_bytes, muon_cost_state_bytes(cost));
   }
   return MUON_OK;
@@ -162,14 +245,15 @@ static muon_pass_range pays(const request *r, double embedded, double visible, d
 
 static muon_status compare_modes(request *r, muon_mode chosen) {
   muon_mode_summary *modes = r->prediction.modes;
-  for (muon_mode mode = 0; mode < MUON_MODES; mode++) {
+  /* Owners must have one kind of device, so a service on the hosts has no mixed mode. */
+  for (muon_mode mode = 0; mode < (r->prediction.host.cores ? MUON_MIXED : MUON_MODES); mode++) {
     muon_summary *sum = &modes[mode].summary;
     muon_status status = MUON_OK;
     if (mode == chosen) {
       *sum = r->prediction.policies[MUON_POLICY_BALANCED];
     } else {
       MUON_TRY(build_problem(r, mode));
-      status = solve(&r->problem, MUON_POLICY_BALANCED, r->spare_costs, sum);
+      status = solve(r, MUON_POLICY_BALANCED, false, sum);
     }
     modes[mode].feasible = status == MUON_OK;
     if (status == MUON_ERROR_ARGUMENT) continue;
@@ -182,6 +266,15 @@ static muon_status compare_modes(request *r, muon_mode chosen) {
   return MUON_OK;
 }
 
+/* The service gathers, returns the last updates and computes, one after another, once a step. It
+ * keeps up if that takes no longer than a trainer's pass and its own part in the transfers. */
+static void judge_hosts(const muon_summary *service, muon_host_service *host) {
+  host->least_pass_seconds = service->seconds - service->trainer_seconds + service->early_seconds;
+  const double pass = host->pass_seconds > 0 ? host->pass_seconds : host->least_pass_seconds;
+  const double hidden = fmin(service->early_seconds, BACKWARD_SHARE * pass);
+  host->exposed_seconds = fmax(service->trainer_seconds - hidden, service->seconds - pass);
+}
+
 static muon_status predict(request *r) {
   muon_prediction *f = &r->prediction;
   const muon_config *config = &r->scenario.config;
@@ -192,19 +285,33 @@ static muon_status predict(request *r) {
   MUON_NEW(r->spare_costs, count);
   MUON_NEW(r->members, count);
   for (int64_t rank = 0; rank < count; rank++) r->members[rank] = member_of(r, rank);
-  for (int64_t i = 0; i < r->layout.recipe_count; i++)
-    f->methods |= 1U << r->layout.recipes[i].method;
+  MUON_NEW(r->owners, r->scenario.model.matrices);
   const muon_mode mode = f->services == 0 ? MUON_EMBEDDED : MUON_SERVICE + config->mixed;
   MUON_TRY(build_problem(r, mode));
-  for (muon_policy policy = 0; policy < MUON_POLICIES; policy++) {
-    muon_rank_cost *costs = policy == config->policy ? f->costs : r->spare_costs;
-    MUON_TRY(solve(&r->problem, policy, costs, &f->policies[policy]));
-  }
+  for (int64_t i = 0; i < r->layout.recipe_count; i++)
+    f->methods |= 1U << r->layout.recipes[i].method;
+  for (muon_policy policy = 0; policy < MUON_POLICIES; policy++)
+    MUON_TRY(solve(r, policy, policy == config->policy, &f->policies[policy]));
+  if (f->host.cores) judge_hosts(&f->policies[MUON_POLICY_BALANCED], &f->host);
   return r->scenario.laid_out ? compare_modes(r, mode) : MUON_OK;
+}
+
+static muon_status read_host_profile(request *r) {
+  muon_host_service *host = &r->prediction.host;
+  r->host_profile = muon_profile_default(MUON_DEVICE_CPU);
+  if (host->profile_path) MUON_TRY(muon_profile_read(host->profile_path, &r->host_profile));
+  MUON_REQUIRE(r->host_profile.device == MUON_DEVICE_CPU,
+               "the profile %s is for \"cuda\", but --host-profile describes cores",
+               host->profile_path);
+  if (host->link_bytes_per_second)
+    r->host_profile.host_bytes_per_second = (double)host->link_bytes_per_second;
+  host->link_bytes_per_second = (int64_t)fmin(r->host_profile.host_bytes_per_second, 1e18);
+  return MUON_OK;
 }
 
 static muon_status plan(request *r) {
   muon_prediction *f = &r->prediction;
+  if (f->host.cores) f->services = muon_ceil_div(r->ranks, f->ranks_per_node);
   MUON_REQUIRE(r->ranks + f->services <= MUON_MAX_RANKS, "%ld ranks are past the limit of %d",
                r->ranks + f->services, MUON_MAX_RANKS);
   const int64_t speeds = r->speeds.size / (int64_t)sizeof(double);
@@ -219,8 +326,7 @@ static muon_status plan(request *r) {
     f->hardware = muon_profile_name(r->hardware);
     r->profile = muon_profile_built_in(r->hardware);
   }
-  MUON_TRY(muon_model_layout(&r->scenario.model, &r->scenario.common,
-                             (muon_device_kind)r->profile.device, &r->layout));
+  MUON_TRY(read_host_profile(r));
   MUON_TRY(predict(r));
   if (r->scenario.json) return muon_cli_print_json(muon_prediction_json(f));
   muon_prediction_print(f, r->each_rank);
@@ -244,6 +350,8 @@ int muon_cli_plan(int argc, char **argv) {
   muon_problem_destroy(&r.problem);
   muon_layout_destroy(&r.layout);
   muon_scenario_destroy(&r.scenario);
+  muon_simulation_destroy(&r.prediction.simulation);
+  free(r.owners);
   free(r.prediction.costs);
   free(r.spare_costs);
   free(r.members);

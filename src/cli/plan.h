@@ -3,15 +3,18 @@
 #define MUON_CLI_PLAN_H
 
 #include "cli/scenario.h"
-#include "plan/balance.h"
+#include "plan/simulate.h"
 
 #define MUON_POLICIES 4
 
 /* One plan. Times and state are those of the worst rank; bytes are summed over all. */
 typedef struct muon_summary {
   double imbalance;
-  double seconds;
-  double trainer_seconds;
+  double seconds;       /* simulated */
+  double bound_seconds; /* without waits */
+  int32_t rounds;
+  double trainer_seconds; /* beside service ranks, with the delay */
+  double early_seconds;   /* the part of that which a backward pass can hide */
   double work_seconds;
   double wire_seconds;
   int64_t state_bytes;
@@ -36,13 +39,26 @@ typedef struct muon_mode_summary {
   muon_pass_range with_delay;
 } muon_mode_summary;
 
+/* A service rank on the spare cores of each node, with `early` and `delay`. */
+typedef struct muon_host_service {
+  int64_t cores; /* 0: there is none */
+  const char *profile_path;
+  int64_t link_bytes_per_second;
+  double pass_seconds; /* of the trainers' forward and backward pass; 0: not given */
+  /* The verdict: */
+  double least_pass_seconds; /* at which the service keeps up */
+  double exposed_seconds;    /* that a step adds to the pass */
+} muon_host_service;
+
 typedef struct muon_prediction {
   const muon_scenario *scenario;
   const char *hardware;
   int64_t ranks_per_node;
   int64_t services;
-  uint32_t methods;      /* a bit for each muon_method in use */
-  muon_rank_cost *costs; /* of the chosen policy */
+  uint32_t methods;           /* a bit for each muon_method in use */
+  muon_rank_cost *costs;      /* of the chosen policy */
+  muon_simulation simulation; /* likewise */
+  muon_host_service host;
   muon_summary policies[MUON_POLICIES];
   int64_t compared_services;           /* `services`, or a guess at a number if there are none */
   muon_mode_summary modes[MUON_MODES]; /* only with a layout */

@@ -25,6 +25,7 @@ static const struct constant {
     CONSTANT(memory_bytes_per_second, LEAST_RATE, MOST_RATE),
     CONSTANT(node_bytes_per_second, LEAST_RATE, MOST_RATE),
     CONSTANT(network_bytes_per_second, LEAST_RATE, MOST_RATE),
+    CONSTANT(host_bytes_per_second, LEAST_RATE, MOST_RATE),
     CONSTANT(hashes_per_second, LEAST_RATE, MOST_RATE),
     CONSTANT(overlap, 0, 1),
     CONSTANT(latency_seconds, 0, 100),

@@ -3,6 +3,7 @@
 #include "method/method.h"
 #include "optimizer/config.h"
 #include "optimizer/sizes.h"
+#include "plan/schedule.h"
 
 #include <stdlib.h>
 

@@ -1,18 +1,12 @@
-/* Fits the plan into each rank's workspace. Owners choose their own rounds, since only they know
- * their devices, and every rank then asks for the slices that its buffers need. */
-#include "optimizer/config.h"
+/* Chooses owners, rounds and slices. Every rank finds the same owners. Each then simulates the
+ * step, but has a say only in the rounds of its own matrices, since only it knows its device. Last,
+ * every rank asks for the slices that its buffers need. */
 #include "optimizer/stages.h"
+#include "plan/assign.h"
+#include "plan/simulate.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-#define MIB (INT64_C(1) << 20)
-
-/* On a rank with traffic, half the cap goes to two slots for gradients and two for updates. */
-enum { GATHER_SLOT_SHARE = 6, SCATTER_SLOT_SHARE = 12 };
-/* A step that fits in one round is still cut up to this often, so that transfers can hide. */
-enum { OVERLAP_ROUNDS = 4 };
-#define OVERLAP_ROUND_BYTES (4 * MIB)
 
 muon_status muon_fold_maxima(muon_bytes *total, const muon_bytes *part) {
   int32_t *maxima = (int32_t *)total->data;
@@ -21,11 +15,6 @@ muon_status muon_fold_maxima(muon_bytes *total, const muon_bytes *part) {
     if (values[i] > maxima[i]) maxima[i] = values[i];
   }
   return MUON_OK;
-}
-
-static int64_t cap_for(const muon_settings *settings, int64_t wanted_bytes) {
-  return settings->workspace_bytes > 0 ? settings->workspace_bytes
-                                       : muon_default_cap(settings->device, wanted_bytes);
 }
 
 static muon_status build_routes(const muon_setup *setup) {
@@ -37,88 +26,82 @@ static muon_status build_routes(const muon_setup *setup) {
                                 engine->settings.bf16_wire,
                                 engine->settings.device == MUON_DEVICE_CUDA};
   /* Two rounds of sums, each up to twice this long, then fill a quarter of the cap at most. */
-  const int64_t round_elements = muon_max(cap_for(&engine->settings, 0) / 64, 1);
+  const int64_t stated = engine->settings.workspace_bytes;
+  const int64_t cap = stated > 0 ? stated : muon_default_cap(engine->settings.device, 0);
+  const int64_t round_elements = muon_max(cap / 64, 1);
   MUON_TRY(muon_route_matrices(&args, engine->plan.owners, &engine->plan.matrices));
   return muon_route_passive(&args, round_elements, &engine->plan.passive);
 }
 
-static muon_status divide_cap(muon_setup *setup) {
-  const muon_engine *engine = setup->engine;
-  const muon_route *route = &engine->plan.matrices;
-  const int64_t shares = route->has_traffic || engine->plan.passive.has_traffic ? 2 : 1;
-  setup->rounds = (muon_rounds_args){.device = engine->queue.device,
-                                     .backward = engine->plan.early,
-                                     .whole_sums = engine->plan.gather_first,
-                                     .whole_updates = engine->settings.delay};
-  const muon_round_memory least = muon_rounds_least(route, &setup->rounds);
-  const int64_t needed = shares * muon_max(muon_round_memory_total(&least),
-                                           2 * muon_passive_round_bytes(&engine->plan.passive));
-  const int64_t cap = cap_for(&engine->settings, needed * engine->queue.device->threads);
-  MUON_REQUIRE(needed <= cap || engine->settings.workspace_bytes == 0,
+static muon_status adopt_rounds(muon_setup *setup, const muon_simulation *simulation) {
+  muon_plan *plan = setup->plan;
+  const muon_rank_step *own = &simulation->ranks[plan->matrices.rank];
+  MUON_REQUIRE(own->memory.needed_bytes <= plan->stated_cap_bytes || plan->stated_cap_bytes == 0,
                "the workspace cap of %ld bytes is too small for one matrix; this rank needs %ld",
-               cap, needed);
-  const int64_t cap_bytes = muon_max(cap, needed);
-  setup->rounds.budget_bytes = cap_bytes / shares;
-  const int64_t units = cap_bytes / MUON_ALIGNMENT;
-  setup->slot_bytes[MUON_GATHER] = units / GATHER_SLOT_SHARE * MUON_ALIGNMENT;
-  setup->slot_bytes[MUON_SCATTER] = units / SCATTER_SLOT_SHARE * MUON_ALIGNMENT;
-  /* A slot also holds what this rank sends, which is about as much. */
-  setup->rounds.wire_bytes = setup->slot_bytes[MUON_GATHER] / 2;
+               plan->stated_cap_bytes, own->memory.needed_bytes);
+  plan->predicted_seconds = own->seconds;
+  plan->round_memory = own->memory.peak;
+  plan->fills_cap = own->memory.fills_cap;
+  memcpy(setup->slot_bytes, own->memory.slot_bytes, sizeof setup->slot_bytes);
+  for (int64_t u = 0; u < plan->matrices.unit_count; u++)
+    plan->matrices.units[u].round = simulation->matrix_rounds[plan->matrices.units[u].matrix];
   return MUON_OK;
 }
 
-/* Ranks that exchange data keep step with each other, so a round should not be shorter than the
- * costliest matrix of any owner. */
-static int32_t rounds_for_overlap(const muon_route *route) {
-  const muon_layout *layout = route->layout;
-  double costliest = 1;
-  double own = 0;
-  int64_t bytes = 0;
-  for (int64_t r = 0; r < layout->recipe_count; r++) {
-    const double cost = muon_recipe_flops(&layout->recipes[r]).total;
-    if (cost > costliest) costliest = cost;
-  }
-  for (const muon_unit *unit = route->units; unit < route->units + route->unit_count; unit++) {
-    own += muon_recipe_flops(muon_unit_recipe(route, unit)).total;
-    bytes += unit->wire_bytes;
-  }
-  const int64_t worthwhile =
-      muon_min(bytes / OVERLAP_ROUND_BYTES, (int64_t)(own / costliest + 1e-9));
-  return (int32_t)muon_min(OVERLAP_ROUNDS, worthwhile);
-}
-
-enum { WISH_ROUNDS, WISH_TRAFFIC, WISHES };
-
-muon_status muon_setup_round_count(muon_setup *setup) {
-  muon_engine *engine = setup->engine;
-  muon_route *route = &engine->plan.matrices;
+static muon_status cut_rounds(muon_setup *setup, const muon_problem *problem,
+                              const muon_rank_cost *costs) {
+  const muon_plan *plan = setup->plan;
   MUON_TRY(build_routes(setup));
-  MUON_TRY(divide_cap(setup));
-  int32_t rounds = 0;
-  MUON_TRY(muon_rounds_cut(route, &setup->rounds, &rounds, &setup->plan->round_memory));
-  setup->plan->fills_cap = rounds > 1;
-  const int32_t wishes[WISHES] = {
-      [WISH_ROUNDS] = route->has_traffic ? (int32_t)muon_max(rounds, rounds_for_overlap(route)) : 0,
-      [WISH_TRAFFIC] = route->has_traffic || engine->plan.passive.has_traffic};
-  setup->payload.size = 0;
-  return muon_bytes_append(&setup->payload, wishes, sizeof wishes);
+  const muon_rounds_args args = {.early = plan->early,
+                                 .gather_first = plan->gather_first,
+                                 .device = setup->engine->queue.device,
+                                 .route = &plan->matrices,
+                                 .passive_bytes = muon_passive_round_bytes(&plan->passive),
+                                 .passive_traffic = plan->passive.has_traffic};
+  muon_simulation simulation;
+  muon_status status = muon_simulate(problem, plan->owners, costs, &args, &simulation);
+  if (status == MUON_OK) status = adopt_rounds(setup, &simulation);
+  muon_simulation_destroy(&simulation);
+  return status;
 }
 
+muon_status muon_setup_owners(muon_setup *setup, muon_device_kind device) {
+  const muon_settings *settings = &setup->engine->settings;
+  const muon_profile profile =
+      settings->has_profile ? settings->profile : muon_profile_default(device);
+  const muon_profile gpu_profile = muon_profile_default(MUON_DEVICE_CUDA);
+  const bool beside_gpus = settings->device == MUON_DEVICE_CUDA && device == MUON_DEVICE_CPU;
+  const muon_assign_args args = {.layout = &setup->plan->layout,
+                                 .members = setup->members,
+                                 .member_count = setup->world->link.size,
+                                 .profile = &profile,
+                                 .policy = settings->policy,
+                                 .mixed = settings->mixed,
+                                 .bf16_wire = settings->bf16_wire,
+                                 .delay = settings->delay,
+                                 .looks_ahead = settings->look_ahead > 0,
+                                 .workspace_bytes = settings->workspace_bytes,
+                                 .gpu_profile = beside_gpus ? &gpu_profile : NULL};
+  muon_rank_cost *costs;
+  MUON_NEW(setup->plan->owners, setup->plan->layout.matrix_count);
+  MUON_NEW(costs, args.member_count);
+  muon_problem problem = {0};
+  muon_status status = muon_plan_assign(&args, &problem, setup->plan->owners, costs);
+  if (status == MUON_OK) status = cut_rounds(setup, &problem, costs);
+  muon_problem_destroy(&problem);
+  free(costs);
+  return status;
+}
+
+/* The payload is each matrix's round, and then whether any rank has traffic. */
 muon_status muon_setup_rounds(muon_setup *setup) {
-  muon_route *route = &setup->plan->matrices;
-  const int32_t *wishes = (const int32_t *)setup->payload.data;
-  setup->has_traffic = wishes[WISH_TRAFFIC];
-  if (route->has_traffic) {
-    int32_t rounds = 0;
-    setup->rounds.spread = wishes[WISH_ROUNDS];
-    MUON_TRY(muon_rounds_cut(route, &setup->rounds, &rounds, &setup->plan->round_memory));
-  }
-  MUON_TRY(
-      muon_bytes_resize(&setup->payload, route->layout->matrix_count * (int64_t)sizeof(int32_t)));
-  int32_t *matrix_rounds = memset(setup->payload.data, 0, (size_t)setup->payload.size);
-  for (int64_t u = 0; u < route->unit_count; u++) {
-    matrix_rounds[route->units[u].matrix] = route->units[u].round;
-  }
+  const muon_route *route = &setup->plan->matrices;
+  const int64_t count = route->layout->matrix_count;
+  MUON_TRY(muon_bytes_resize(&setup->payload, (count + 1) * (int64_t)sizeof(int32_t)));
+  int32_t *values = memset(setup->payload.data, 0, (size_t)setup->payload.size);
+  for (int64_t u = 0; u < route->unit_count; u++)
+    values[route->units[u].matrix] = route->units[u].round;
+  values[count] = route->has_traffic || setup->plan->passive.has_traffic;
   return MUON_OK;
 }
 
@@ -128,7 +111,9 @@ static int64_t slice_table_bytes(const muon_route *route) {
 
 muon_status muon_setup_slice_count(muon_setup *setup) {
   muon_route *routes[] = {&setup->plan->matrices, &setup->plan->passive};
-  MUON_TRY(muon_route_order(routes[0], (const int32_t *)setup->payload.data));
+  const int32_t *agreed = (const int32_t *)setup->payload.data;
+  setup->has_traffic = agreed[setup->plan->layout.matrix_count];
+  MUON_TRY(muon_route_order(routes[0], agreed));
   setup->payload.size = 0;
   for (int r = 0; r < 2; r++) {
     muon_route_slice(routes[r], setup->slot_bytes);

@@ -1,7 +1,6 @@
 /* muon_engine_create(): the list of stages (stages.h), and those that choose the owners and
  * allocate the memory. Trainers and service ranks go through it alike. */
 #include "optimizer/stages.h"
-#include "plan/assign.h"
 
 #include <stdlib.h>
 #include <xxhash.h>
@@ -42,27 +41,6 @@ static void learn_layout(muon_plan *plan, int32_t rank) {
   }
 }
 
-static muon_status assign_owners(muon_setup *setup, muon_device_kind device) {
-  const muon_settings *settings = &setup->engine->settings;
-  const muon_link *link = &setup->world->link;
-  const muon_profile profile =
-      settings->has_profile ? settings->profile : muon_profile_default(device);
-  const muon_assign_args args = {.layout = &setup->plan->layout,
-                                 .members = setup->members,
-                                 .member_count = link->size,
-                                 .profile = &profile,
-                                 .policy = settings->policy,
-                                 .mixed = settings->mixed,
-                                 .bf16_wire = settings->bf16_wire};
-  double *seconds = NULL;
-  MUON_NEW(setup->plan->owners, setup->plan->layout.matrix_count);
-  MUON_NEW(seconds, link->size);
-  const muon_status status = muon_plan_assign(&args, setup->plan->owners, seconds);
-  setup->plan->predicted_seconds = seconds[link->rank];
-  free(seconds);
-  return status;
-}
-
 static muon_status choose_owners(muon_setup *setup) {
   muon_plan *plan = setup->plan;
   muon_device_kind device = MUON_DEVICE_CPU;
@@ -76,7 +54,7 @@ static muon_status choose_owners(muon_setup *setup) {
   else if (setup->args.before)
     MUON_TRY(muon_layout_keep_methods(&plan->layout, setup->args.before, device));
   learn_layout(plan, setup->world->link.rank);
-  MUON_TRY(assign_owners(setup, device));
+  MUON_TRY(muon_setup_owners(setup, device));
   const uint64_t hash =
       XXH3_64bits(plan->owners, (size_t)plan->layout.matrix_count * sizeof(int32_t));
   setup->payload.size = 0;
@@ -108,7 +86,6 @@ muon_status muon_engine_create(const muon_engine_args *args, muon_engine **engin
                 {muon_setup_trainer_device, muon_fold_or},
                 {muon_setup_service_device, muon_fold_or},
                 {choose_owners, compare_owners},
-                {muon_setup_round_count, muon_fold_maxima},
                 {muon_setup_rounds, muon_fold_maxima},
                 {muon_setup_slice_count, muon_fold_maxima},
                 {allocate, muon_fold_equal},

@@ -18,7 +18,6 @@ typedef struct muon_setup {
   muon_bytes holdings;
   muon_member *members; /* one per rank */
 
-  muon_rounds_args rounds;
   int64_t slot_bytes[2]; /* by direction: the most that a slot may have */
   bool has_traffic;      /* on any rank */
 } muon_setup;
@@ -39,8 +38,8 @@ muon_status muon_setup_nccl_id(muon_setup *setup);
 muon_status muon_setup_link(muon_setup *setup);
 muon_status muon_setup_greeting(muon_setup *setup);
 
-/* schedule.c: from owners to routes, rounds and slices. */
-muon_status muon_setup_round_count(muon_setup *setup);
+/* schedule.c: owners, routes, rounds and slices. */
+muon_status muon_setup_owners(muon_setup *setup, muon_device_kind owners_device);
 muon_status muon_setup_rounds(muon_setup *setup);
 muon_status muon_setup_slice_count(muon_setup *setup);
 void muon_setup_slices(muon_setup *setup);

@@ -1,13 +1,8 @@
 /* Turns a live layout into a problem (problem.h), and has the balancer (balance.h) solve it. */
 #include "plan/assign.h"
 
-#include "plan/balance.h"
-
-#include <stdlib.h>
-
-static muon_status assign(const muon_assign_args *args, muon_problem *problem,
-                          muon_rank_cost *costs, int32_t *owners) {
-
+muon_status muon_plan_assign(const muon_assign_args *args, muon_problem *problem, int32_t *owners,
+                             muon_rank_cost *costs) {
   MUON_TRY(muon_problem_create(args, problem));
   const muon_device_kind device = problem->device;
   /* A profile's rates are a whole GPU's or one thread's. The checking device stands for either. */
@@ -19,15 +14,4 @@ static muon_status assign(const muon_assign_args *args, muon_problem *problem,
     MUON_TRY(muon_problem_add(problem, &args->layout->entries[i]));
   MUON_TRY(muon_balance(problem, args->policy, owners, costs));
   return muon_costs_check_caps(problem, costs);
-}
-
-muon_status muon_plan_assign(const muon_assign_args *args, int32_t *owners, double *seconds) {
-  muon_rank_cost *costs;
-  MUON_NEW(costs, args->member_count);
-  muon_problem problem = {0};
-  const muon_status status = assign(args, &problem, costs, owners);
-  for (int32_t rank = 0; rank < args->member_count; rank++) seconds[rank] = costs[rank].seconds;
-  muon_problem_destroy(&problem);
-  free(costs);
-  return status;
 }

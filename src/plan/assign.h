@@ -4,11 +4,12 @@
 #ifndef MUON_ASSIGN_H
 #define MUON_ASSIGN_H
 
-#include "plan/members.h"
+#include "plan/balance.h"
 
-/* Fills one owner per matrix and one predicted step time per rank. If there are service ranks they
- * own everything, except that with `mixed` a matrix that needs no traffic stays on its trainer, as
- * far as that one's cap allows. */
-muon_status muon_plan_assign(const muon_assign_args *args, int32_t *owners, double *seconds);
+/* Fills the problem, which the caller destroys, one owner per matrix and one cost per rank. If
+ * there are service ranks they own everything, except that with `mixed` a matrix that needs no
+ * traffic stays on its trainer, as far as that one's cap allows. */
+muon_status muon_plan_assign(const muon_assign_args *args, muon_problem *problem, int32_t *owners,
+                             muon_rank_cost *costs);
 
 #endif

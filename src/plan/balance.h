@@ -8,6 +8,12 @@
 
 enum { MUON_INTRA_NODE, MUON_INTER_NODE, MUON_DISTANCES }; /* of two ranks */
 
+/* A rank's part in the gather and in the scatter, by muon_direction. */
+typedef struct muon_rank_traffic {
+  int64_t bytes[2];  /* sent and received */
+  double seconds[2]; /* latency aside */
+} muon_rank_traffic;
+
 /* What a plan costs one rank. Bytes and times are per step, and predicted. */
 typedef struct muon_rank_cost {
   int64_t matrices;
@@ -19,8 +25,9 @@ typedef struct muon_rank_cost {
   int64_t sent_bytes[MUON_DISTANCES];
   int64_t received_bytes[MUON_DISTANCES];
   double work_seconds; /* as an owner: the method, and momentum that it keeps */
+  muon_rank_traffic traffic;
   double wire_seconds;
-  double seconds;
+  double seconds; /* what the balancer goes by; simulate.h has the prediction */
 } muon_rank_cost;
 
 /* Fills one owner per matrix, unless `owners` is NULL, and one cost per rank. The balanced policy

@@ -12,8 +12,18 @@
 
 #define UPDATE_BYTES 2 /* updates travel as fp16 */
 
-/* fmax() is a call into libm, on the balancer's hottest path. */
-static double larger(double a, double b) { return a > b ? a : b; }
+/* The arithmetic of the costliest matrix that has to travel, on the fastest rank. */
+static double longest_exchanged(const muon_problem *problem) {
+  double longest = 0, fastest = 0;
+  for (int32_t rank = problem->first_owner; rank < problem->args.member_count; rank++)
+    fastest = muon_larger(fastest, muon_problem_rate(problem, rank));
+  for (int32_t class_id = 0; class_id < problem->class_ids.count; class_id++) {
+    const muon_matrix_class *each = muon_problem_class(problem, class_id);
+    if (muon_class_sharding(problem, class_id)->overlap_count > 1)
+      longest = muon_larger(longest, each->seconds + each->batch_seconds);
+  }
+  return longest / fastest;
+}
 
 muon_status muon_cost_model_create(const muon_problem *problem, muon_cost_model *model) {
   const int32_t ranks = problem->args.member_count;
@@ -26,8 +36,9 @@ muon_status muon_cost_model_create(const muon_problem *problem, muon_cost_model 
   double link_rate = profile->node_bytes_per_second, measuring = 0;
   for (int32_t rank = 0; rank < ranks; rank++) {
     if (problem->args.members[rank].node > 0) link_rate = profile->network_bytes_per_second;
-    measuring = larger(measuring, problem->fixed_work[rank].measure_seconds);
+    measuring = muon_larger(measuring, problem->fixed_work[rank].measure_seconds);
   }
+  model->stall_seconds = profile->overlap > 0 ? longest_exchanged(problem) : 0;
   model->verdict_seconds =
       measuring + muon_agreement_seconds(ranks, profile->latency_seconds, link_rate);
   return MUON_OK;
@@ -80,16 +91,21 @@ static void charge_owner(muon_rank_load *load, const muon_sharding *sharding,
   scattered[MUON_INTER_NODE] += count * UPDATE_BYTES * (sharding->copies - overlap->node_copies);
 }
 
-void muon_cost_model_charge_holders(muon_cost_model *model, int32_t class_id) {
+void muon_cost_model_charge_holders(muon_cost_model *model, int32_t class_id, int64_t count) {
   const muon_sharding *sharding = muon_class_sharding(model->problem, class_id);
   const muon_rank_overlap *overlaps = muon_sharding_overlaps(model->problem, sharding);
-  const int64_t count = muon_problem_class(model->problem, class_id)->count;
   for (int32_t s = 0; s < sharding->overlap_count; s++)
     charge_holder(&model->loads[overlaps[s].rank], sharding, MUON_INTER_NODE,
                   count * overlaps[s].elements);
 }
 
 /* ---- Ownership ---- */
+
+/* For `count` more matrices of a class, which add `shapes` (1, 0 or -1) to those of their owner. */
+static double work_of(const muon_matrix_class *each, int64_t count, int shapes) {
+  return (double)count * (each->seconds + each->restart_seconds) +
+         shapes * (each->batch_seconds - each->restart_seconds);
+}
 
 /* Whether the change starts a batch on its owner (1), ends one (-1), or neither. */
 static int batches_gained(const muon_cost_model *model, muon_change change) {
@@ -115,7 +131,7 @@ static void charge(const muon_cost_model *model, muon_rank_load *load, int32_t r
   charge_owner(load, sharding, &overlap, change.count);
   load->state_bytes += change.count * each->state_bytes;
   const int batches = batches_stay ? 0 : batches_gained(model, change);
-  load->work_seconds += (double)change.count * each->seconds + batches * each->batch_seconds;
+  load->work_seconds += work_of(each, change.count, batches);
 }
 
 static muon_status update_owned(muon_cost_model *model, muon_change change) {
@@ -154,28 +170,61 @@ muon_status muon_cost_model_apply(muon_cost_model *model, muon_change change) {
 /* ---- Time ---- */
 
 /* Links carry both directions at once. Between the CPUs of a node, though, a transfer is copying,
- * and each end does half of it. */
-static double phase_seconds(const muon_profile *profile, const int64_t bytes[2][MUON_DISTANCES]) {
-  double sent = (double)bytes[MUON_SENT][MUON_INTRA_NODE] / profile->node_bytes_per_second;
-  double received = (double)bytes[MUON_RECEIVED][MUON_INTRA_NODE] / profile->node_bytes_per_second;
-  if (profile->device != MUON_DEVICE_CUDA) sent = received = (sent + received) / 2;
-  sent += (double)bytes[MUON_SENT][MUON_INTER_NODE] / profile->network_bytes_per_second;
-  received += (double)bytes[MUON_RECEIVED][MUON_INTER_NODE] / profile->network_bytes_per_second;
-  return sent + received > 0 ? larger(sent, received) + profile->latency_seconds : 0;
+ * and each end does half of it, at its own speed. A GPU beside CPU owners first goes to its host.
+ */
+static double phase_seconds(const muon_problem *problem, int32_t rank,
+                            const int64_t bytes[2][MUON_DISTANCES]) {
+  const muon_profile *profile = problem->args.profile;
+  const muon_member *member = &problem->args.members[rank];
+  const int64_t *out = bytes[MUON_SENT], *in = bytes[MUON_RECEIVED];
+  double sent = (double)out[MUON_INTRA_NODE] / profile->node_bytes_per_second;
+  double received = (double)in[MUON_INTRA_NODE] / profile->node_bytes_per_second;
+  if (profile->device != MUON_DEVICE_CUDA) sent = received = (sent + received) / 2 / member->speed;
+  sent += (double)out[MUON_INTER_NODE] / profile->network_bytes_per_second;
+  received += (double)in[MUON_INTER_NODE] / profile->network_bytes_per_second;
+  if (!problem->args.gpu_profile || member->service) return muon_larger(sent, received);
+  return muon_larger(sent, received) +
+         (double)(out[0] + out[1] + in[0] + in[1]) / profile->host_bytes_per_second;
 }
 
-static double wire_seconds(const muon_profile *profile, const muon_rank_load *load) {
-  return phase_seconds(profile, load->bytes[MUON_GATHER]) +
-         phase_seconds(profile, load->bytes[MUON_SCATTER]);
+static muon_rank_traffic traffic_of(const muon_problem *problem, int32_t rank,
+                                    const muon_rank_load *load) {
+  muon_rank_traffic traffic;
+  for (int phase = MUON_GATHER; phase <= MUON_SCATTER; phase++) {
+    const int64_t(*bytes)[MUON_DISTANCES] = load->bytes[phase];
+    traffic.bytes[phase] = bytes[0][0] + bytes[0][1] + bytes[1][0] + bytes[1][1];
+    traffic.seconds[phase] = traffic.bytes[phase] ? phase_seconds(problem, rank, bytes) : 0;
+  }
+  return traffic;
+}
+
+muon_rank_traffic muon_owner_traffic(const muon_problem *problem, int32_t class_id, int32_t owner) {
+  const muon_sharding *sharding = muon_class_sharding(problem, class_id);
+  const muon_rank_overlap overlap = muon_sharding_on_rank(problem, sharding, owner);
+  muon_rank_load load = {0};
+  charge_owner(&load, sharding, &overlap, 1);
+  return traffic_of(problem, owner, &load);
+}
+
+static double wire_seconds(const muon_problem *problem, muon_rank_traffic traffic) {
+  const int phases = (traffic.bytes[MUON_GATHER] > 0) + (traffic.bytes[MUON_SCATTER] > 0);
+  return traffic.seconds[MUON_GATHER] + traffic.seconds[MUON_SCATTER] +
+         phases * problem->args.profile->latency_seconds;
+}
+
+double muon_cost_model_overlap(const muon_cost_model *model, double busy, double wire) {
+  const double hidden = model->problem->args.profile->overlap * (busy < wire ? busy : wire);
+  return model->verdict_seconds + busy + wire - hidden;
 }
 
 static double step_seconds(const muon_cost_model *model, int32_t rank, const muon_rank_load *load) {
   const muon_problem *problem = model->problem;
+  const muon_fixed_work *fixed = &problem->fixed_work[rank];
   const double busy = load->work_seconds / muon_problem_rate(problem, rank) +
-                      problem->fixed_work[rank].other_seconds;
-  const double wire = wire_seconds(problem->args.profile, load);
-  const double hidden = problem->args.profile->overlap * (busy < wire ? busy : wire);
-  return model->verdict_seconds + busy + wire - hidden;
+                      fixed->averaging_seconds + fixed->advance_seconds + fixed->apply_seconds;
+  const double wire = wire_seconds(problem, traffic_of(problem, rank, load));
+  const double seconds = muon_cost_model_overlap(model, busy, wire);
+  return muon_larger(seconds, wire > 0 ? model->verdict_seconds + wire + model->stall_seconds : 0);
 }
 
 double muon_cost_model_seconds(const muon_cost_model *model, int32_t rank,
@@ -207,8 +256,7 @@ static void sum_owned(muon_cost_model *model, int32_t rank, muon_rank_cost *cost
     cost->batches += starts_batch;
     cost->m2n += (double)o->count * each->m2n;
     cost->flops += (double)o->count * each->flops;
-    if (starts_batch) cost->work_seconds += each->batch_seconds;
-    cost->work_seconds += (double)o->count * each->seconds;
+    cost->work_seconds += work_of(each, o->count, starts_batch);
     muon_rank_load load = {0};
     charge_owner(&load, sharding, &overlap, o->count);
     for (int distance = 0; distance < MUON_DISTANCES; distance++)
@@ -239,7 +287,8 @@ static void finish_cost(const muon_cost_model *model, int32_t rank, muon_rank_lo
   cost->work_seconds /= muon_problem_rate(model->problem, rank);
   cost->state_bytes = load.state_bytes;
   cost->held_momentum_bytes = model->problem->fixed_work[rank].momentum_bytes;
-  cost->wire_seconds = wire_seconds(model->problem->args.profile, &load);
+  cost->traffic = traffic_of(model->problem, rank, &load);
+  cost->wire_seconds = wire_seconds(model->problem, cost->traffic);
   cost->seconds = step_seconds(model, rank, &load);
   for (int phase = MUON_GATHER; phase <= MUON_SCATTER; phase++) {
     for (int distance = 0; distance < MUON_DISTANCES; distance++) {

@@ -9,6 +9,9 @@
 
 enum { MUON_SENT, MUON_RECEIVED };
 
+/* fmax() is a call into libm, on the planner's hottest paths. */
+static inline double muon_larger(double a, double b) { return a > b ? a : b; }
+
 /* A rank's running totals. */
 typedef struct muon_rank_load {
   double work_seconds; /* at rate 1 */
@@ -26,6 +29,9 @@ typedef struct muon_owned_class {
 typedef struct muon_cost_model {
   const muon_problem *problem;
   double verdict_seconds; /* no rank starts before the last has measured, and all have agreed */
+  /* A rank posts no transfer while it computes, so its peers' links may stand still for as long as
+   * the costliest matrix takes. A plan that counts on them for that time would wait. */
+  double stall_seconds;
   muon_rank_load *loads;
   muon_bytes *owned; /* for each rank a list of muon_owned_class, sorted by shape and class; no
                         count is 0 */
@@ -45,16 +51,23 @@ muon_status muon_cost_model_create(const muon_problem *problem, muon_cost_model 
 void muon_cost_model_destroy(muon_cost_model *model);
 void muon_cost_model_clear(muon_cost_model *model);
 
-/* Call it once for a class, before its matrices get owners. It charges the holders as if all owners
- * were on other nodes. A change then corrects the ranks of one node alone, however many hold the
- * class. */
-void muon_cost_model_charge_holders(muon_cost_model *model, int32_t class_id);
+/* Call it once for a class, with the number of its matrices that get owners. It charges the holders
+ * as if all owners were on other nodes. A change then corrects the ranks of one node alone, however
+ * many hold the class. */
+void muon_cost_model_charge_holders(muon_cost_model *model, int32_t class_id, int64_t count);
 muon_status muon_cost_model_apply(muon_cost_model *model, muon_change change);
 
 /* A rank's time for a step as it is, or after one change, the two of a move, or the four of a swap.
  * Infinite if they break its cap. */
 double muon_cost_model_seconds(const muon_cost_model *model, int32_t rank,
                                const muon_change *changes, int32_t count);
+
+/* A step's time for a rank that computes for `busy_seconds` and transfers for `wire_seconds`. */
+double muon_cost_model_overlap(const muon_cost_model *model, double busy_seconds,
+                               double wire_seconds);
+
+/* What one matrix of a class adds to its owner's traffic. */
+muon_rank_traffic muon_owner_traffic(const muon_problem *problem, int32_t class_id, int32_t owner);
 
 /* Fills one cost per rank, once all matrices have owners. */
 void muon_cost_model_report(muon_cost_model *model, muon_rank_cost *costs);

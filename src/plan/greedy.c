@@ -77,7 +77,7 @@ static muon_status place_class(greedy *g, int32_t class_id) {
   const muon_matrix_class *each = muon_problem_class(problem, class_id);
   int64_t left = each->count;
   int32_t count;
-  muon_cost_model_charge_holders(g->model, class_id);
+  muon_cost_model_charge_holders(g->model, class_id, each->count);
   const int32_t *ranks = muon_class_candidates(problem, class_id, &count);
   if (g->criterion != TIGHTEST || muon_class_sharding(problem, class_id)->on_trainer)
     MUON_TRY(assign_among(g, class_id, ranks, count, &left));
@@ -138,7 +138,7 @@ static muon_status round_robin(muon_cost_model *model, bool by_shape) {
   int32_t *assigned = counters + classes;
   muon_cost_model_clear(model);
   for (int32_t class_id = 0; class_id < classes; class_id++)
-    muon_cost_model_charge_holders(model, class_id);
+    muon_cost_model_charge_holders(model, class_id, muon_problem_class(problem, class_id)->count);
   muon_status status = find_counters(problem, by_shape, counters);
   for (int64_t m = 0; m < problem->args.layout->matrix_count && status == MUON_OK; m++) {
     const int32_t class_id = problem->matrix_classes[m];

@@ -18,10 +18,14 @@ typedef struct muon_assign_args {
   const muon_layout *layout;
   const muon_member *members; /* one per rank, trainers first */
   int32_t member_count;
-  const muon_profile *profile;
+  const muon_profile *profile; /* the owners' */
   muon_policy policy;
   bool mixed;
   bool bf16_wire;
+  bool delay;
+  bool looks_ahead;
+  int64_t workspace_bytes;         /* each rank's cap; 0: its device's default */
+  const muon_profile *gpu_profile; /* the trainers', if they have GPUs and the owners do not */
 } muon_assign_args;
 
 #endif

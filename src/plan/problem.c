@@ -2,11 +2,16 @@
  * are each found by interning a key, so that equal ones are stored once. */
 #include "plan/problem.h"
 
+#include "plan/schedule.h"
 #include "plan/schema.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* Roughly what a GPU's workspace needs for each element of a round, the transfers' half included.
+ */
+#define CAP_BYTES_PER_ELEMENT 34
 
 #define ALL_OWNERS 0 /* the first set of ranks */
 
@@ -128,7 +133,6 @@ static muon_status add_sharding(muon_problem *problem, sharding_key *found, int6
   const int64_t known = problem->overlaps.size / (int64_t)sizeof(muon_rank_overlap);
   muon_sharding sharding = {
       .first_overlap = known, .candidates = ALL_OWNERS, .wire_bytes = found->wire_bytes};
-  sharding.momentum_held = found->momentum_held;
   for (int64_t i = 0; i < count; i++) {
     sharding.copies += replicas[i].elements;
     if (i == 0 || replicas[i].shard != replicas[i - 1].shard)
@@ -166,8 +170,9 @@ typedef struct window {
 
 static muon_status find_sharding(muon_problem *problem, const muon_entry *entry, window active,
                                  const muon_area *area, int32_t *id) {
-  const bool sixteen_bits = entry->momentum_held ? problem->device == MUON_DEVICE_CUDA
-                                                 : entry->parameter.gradient_type != MUON_F32;
+  const bool from_gpus = problem->device == MUON_DEVICE_CUDA || problem->args.gpu_profile;
+  const bool sixteen_bits =
+      entry->momentum_held ? from_gpus : entry->parameter.gradient_type != MUON_F32;
   const sharding_key head = {.wire_bytes = sixteen_bits || problem->args.bf16_wire ? 2 : 4,
                              .averaged = entry->averaged,
                              .momentum_held = entry->momentum_held};
@@ -195,20 +200,28 @@ static muon_status find_sharding(muon_problem *problem, const muon_entry *entry,
 
 /* ---- Classes ---- */
 
-static muon_status find_class(muon_problem *problem, int32_t shape, int32_t sharding, int32_t *id) {
-  muon_matrix_class added = {.shape = shape, .sharding = sharding};
+static muon_status find_class(muon_problem *problem, const muon_entry *entry, int32_t shape,
+                              int32_t sharding, int32_t *id) {
+  const muon_assign_args *args = &problem->args;
+  const muon_recipe *recipe = &args->layout->recipes[shape];
+  muon_matrix_class added = {
+      .shape = shape,
+      .sharding = sharding,
+      .state_bytes = muon_owner_state_bytes(entry, recipe, args->delay, args->looks_ahead)};
   const int32_t known = problem->class_ids.count;
   MUON_TRY(muon_intern_add(&problem->class_ids, &added, sizeof added, id));
   if (*id < known) return MUON_OK;
-  const muon_recipe *recipe = &problem->args.layout->recipes[shape];
-  const bool held = ((const muon_sharding *)problem->shardings.data)[sharding].momentum_held;
   added.short_side = muon_min(recipe->rows, recipe->cols);
   added.long_side = muon_max(recipe->rows, recipe->cols);
   added.m2n = (double)(added.short_side * added.short_side * added.long_side);
   added.flops = muon_recipe_flops(recipe).total;
   added.batch_seconds = muon_profile_batch_seconds(problem->args.profile, recipe);
-  added.seconds = muon_profile_seconds(problem->args.profile, recipe, !held);
-  added.state_bytes = muon_owner_state_bytes(held, recipe);
+  added.seconds = muon_profile_seconds(problem->args.profile, recipe, !entry->momentum_held);
+  const int64_t stated = problem->args.workspace_bytes;
+  const int64_t cap = stated > 0 ? stated : muon_default_cap(problem->device, 0);
+  added.restart_seconds =
+      added.batch_seconds *
+      fmin(1, CAP_BYTES_PER_ELEMENT * (double)(recipe->rows * recipe->cols) / (double)cap);
   return muon_bytes_append(&problem->classes, &added, sizeof added);
 }
 
@@ -249,7 +262,7 @@ static muon_status fill_block(muon_problem *problem, const muon_entry *entry, in
     if (index == 0 || active.end != seen) {
       const muon_area area = muon_parameter_area(parameter, index, block);
       MUON_TRY(find_sharding(problem, entry, active, &area, &sharding));
-      MUON_TRY(find_class(problem, shape, sharding, &class_id));
+      MUON_TRY(find_class(problem, entry, shape, sharding, &class_id));
     }
     ((muon_matrix_class *)problem->classes.data)[class_id].count++;
     problem->matrix_classes[entry->first_matrix + index * blocks + block] = class_id;
@@ -267,7 +280,7 @@ static double averaging_seconds(const muon_problem *problem, const muon_shard *s
   bool one_node = true;
   for (int32_t h = 1; h < count; h++)
     one_node &= members[shard->holders[h].rank].node == members[shard->holders->rank].node;
-  const muon_profile *profile = problem->args.profile;
+  const muon_profile *profile = muon_problem_profile(problem, shard->holders->rank);
   return 2 * bytes * (count - 1) / count /
          (one_node ? profile->node_bytes_per_second : profile->network_bytes_per_second);
 }
@@ -284,13 +297,15 @@ static muon_fixed_work passes_over(const muon_profile *profile, const muon_entry
   muon_fixed_work work = {.measure_seconds =
                               gradient + (replicated && !parameter->partial ? hash : 0)};
   if (parameter->cut == MUON_CUT_PASSIVE) return work;
-  work.other_seconds = byte * (double)(2 * muon_dtype_bytes(parameter->weight_type) + 2) +
+  work.elements = elements;
+  work.apply_seconds = byte * (double)(2 * muon_dtype_bytes(parameter->weight_type) + 2) +
                        (parameter->weight_type == MUON_F32 ? 0 : hash);
   if (!entry->momentum_held) return work;
   /* A sole holder reads its gradient anyway, to send or orthogonalize it. Most replicas would not.
    */
-  work.other_seconds += byte * MUON_MOMENTUM_PASS_BYTES + (replicated ? gradient : 0);
-  work.momentum_bytes = elements * muon_dtype_bytes(muon_schema[MUON_FIELD_MOMENTUM].type);
+  work.advance_seconds = byte * MUON_MOMENTUM_PASS_BYTES + (replicated ? gradient : 0);
+  work.momentum_bytes =
+      elements * muon_dtype_bytes(muon_field_type(MUON_FIELD_MOMENTUM, parameter));
   return work;
 }
 
@@ -298,7 +313,8 @@ static void add_fixed_work(muon_problem *problem, const muon_entry *entry,
                            const muon_shard *shard) {
   const muon_parameter *parameter = &entry->parameter;
   const int64_t elements = muon_box_elements(parameter->dims, &shard->box);
-  const muon_fixed_work passes = passes_over(problem->args.profile, entry, shard, elements);
+  const muon_fixed_work passes =
+      passes_over(muon_problem_profile(problem, shard->holders->rank), entry, shard, elements);
   const double bytes = (double)(elements * muon_dtype_bytes(parameter->gradient_type));
   const double averaging = parameter->cut == MUON_CUT_PASSIVE && entry->averaged
                                ? averaging_seconds(problem, shard, bytes)
@@ -306,9 +322,13 @@ static void add_fixed_work(muon_problem *problem, const muon_entry *entry,
   for (int32_t h = 0; h < shard->holder_count; h++) {
     const int32_t rank = shard->holders[h].rank;
     const double rate = muon_problem_rate(problem, rank);
-    problem->fixed_work[rank].measure_seconds += passes.measure_seconds / rate;
-    problem->fixed_work[rank].other_seconds += passes.other_seconds / rate + averaging;
-    problem->fixed_work[rank].momentum_bytes += passes.momentum_bytes;
+    muon_fixed_work *work = &problem->fixed_work[rank];
+    work->measure_seconds += passes.measure_seconds / rate;
+    work->averaging_seconds += averaging;
+    work->advance_seconds += passes.advance_seconds / rate;
+    work->apply_seconds += passes.apply_seconds / rate;
+    work->elements += passes.elements;
+    work->momentum_bytes += passes.momentum_bytes;
   }
 }
 

@@ -1,8 +1,9 @@
 /* The balancer's input: a model's matrices, the ranks that hold them, and what they cost.
  *
  * A model has up to millions of matrices, but few that differ. Those with the same shape (two
- * sides and a method: one of the layout's recipes) and the same sharding cost the same wherever
- * they go, and form one class. The balancer only decides how many of each class a rank owns.
+ * sides and a method: one of the layout's recipes), the same sharding and as much state cost the
+ * same wherever they go, and form one class. The balancer only decides how many of each class a
+ * rank owns.
  *
  * The live optimizer and `muonshard plan` both add one parameter at a time. */
 #ifndef MUON_PROBLEM_H
@@ -28,7 +29,6 @@ typedef struct muon_sharding {
   int64_t copies;     /* elements, replicas counted */
   int64_t distinct;   /* elements, replicas not counted */
   int64_t wire_bytes; /* of an element that is gathered */
-  bool momentum_held; /* the holders keep the momentum, and send the Nesterov input */
   bool all_send;      /* every holder sends its gradient, not one replica of each shard */
   bool on_trainer;    /* in mixed mode: its only holder owns it, if its cap allows */
 } muon_sharding;
@@ -40,13 +40,18 @@ typedef struct muon_matrix_class {
   int64_t count;
   int64_t short_side, long_side, state_bytes;
   double m2n, flops, seconds, batch_seconds;
+  /* A batch ends with its round. This is the matrix's share in starting one for each full round. */
+  double restart_seconds;
 } muon_matrix_class;
 
 /* Work of a rank that no choice of owners changes. */
 typedef struct muon_fixed_work {
-  double measure_seconds; /* the pass over its gradients that opens a step */
-  double other_seconds; /* applying updates, advancing held momentum, averaging passive gradients */
-  int64_t momentum_bytes; /* that it keeps as a holder */
+  double measure_seconds;   /* the pass over its gradients that opens a step */
+  double averaging_seconds; /* of passive gradients */
+  double advance_seconds;   /* of the momentum that it holds */
+  double apply_seconds;     /* of the updates */
+  int64_t elements;         /* that it holds of all matrices */
+  int64_t momentum_bytes;   /* that it keeps as a holder */
 } muon_fixed_work;
 
 typedef struct muon_problem {
@@ -116,10 +121,16 @@ const muon_rank_overlap *muon_sharding_on_node(const muon_problem *problem,
 muon_rank_overlap muon_sharding_on_rank(const muon_problem *problem, const muon_sharding *sharding,
                                         int32_t rank);
 
+static inline const muon_profile *muon_problem_profile(const muon_problem *problem, int32_t rank) {
+  const muon_assign_args *args = &problem->args;
+  return args->gpu_profile && !args->members[rank].service ? args->gpu_profile : args->profile;
+}
+
 /* Relative to one GPU or thread of speed 1. */
 static inline double muon_problem_rate(const muon_problem *problem, int32_t rank) {
   const muon_member *member = &problem->args.members[rank];
-  return member->speed * (problem->device == MUON_DEVICE_CUDA ? 1 : member->threads);
+  const bool gpu = muon_problem_profile(problem, rank)->device == MUON_DEVICE_CUDA;
+  return member->speed * (gpu ? 1 : member->threads);
 }
 
 #endif

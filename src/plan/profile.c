@@ -6,6 +6,8 @@
 /* For each element: reading the gradient, and writing the method's input and the update. */
 #define INPUT_AND_UPDATE_BYTES 8
 
+#define PCIE_BYTES 50e9 /* four fifths of the peak of 16 lanes of PCIe 5 */
+
 /* The GPUs' figures are estimates: two thirds of the vendor's dense peak, four fifths of the peak
  * of memory and links. Products at about fp32 take three 16-bit ones. The Cholesky factor's time
  * is what tests/gpu/predict gives for an H100. */
@@ -14,8 +16,8 @@
     .device = MUON_DEVICE_CUDA, .half_flops_per_second = (half_flops),                             \
     .full_flops_per_second = (half_flops) / 3, .memory_bytes_per_second = (memory_bytes),          \
     .node_bytes_per_second = (node_bytes), .network_bytes_per_second = (network_bytes),            \
-    .hashes_per_second = 1e12, .overlap = 0.9, .latency_seconds = 30e-6, .batch_seconds = 50e-6,   \
-    .cholesky_seconds_per_row = 0.22e-6                                                            \
+    .host_bytes_per_second = PCIE_BYTES, .hashes_per_second = 1e12, .overlap = 0.9,                \
+    .latency_seconds = 30e-6, .batch_seconds = 50e-6, .cholesky_seconds_per_row = 0.22e-6          \
   }
 
 static const struct {
@@ -29,6 +31,7 @@ static const struct {
       .memory_bytes_per_second = 40e9,
       .node_bytes_per_second = 4e9,
       .network_bytes_per_second = 1.2e9,
+      .host_bytes_per_second = PCIE_BYTES,
       .hashes_per_second = 2e9,
       .overlap = 0, /* MPI moves data only inside its calls, on the core that computes */
       .latency_seconds = 10e-6,

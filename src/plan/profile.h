@@ -19,6 +19,7 @@ typedef struct muon_profile {
   double memory_bytes_per_second;
   double node_bytes_per_second;    /* one way, between two ranks of a node */
   double network_bytes_per_second; /* one way, for one rank, between nodes */
+  double host_bytes_per_second;    /* one way, between a GPU and its host's pinned memory */
   double hashes_per_second;        /* of elements, for a checksum or for stochastic rounding */
   double overlap;         /* the share of the shorter of transfers and arithmetic that is hidden */
   double latency_seconds; /* of one message, or of one exchange with several peers */

@@ -52,7 +52,7 @@ typedef struct muon_route {
   int32_t *order;            /* of the units, by round and recipe */
   int64_t *order_start;      /* rounds + 1 */
   int64_t *segment_start[2]; /* rounds + 1 */
-  int32_t *slices;           /* [rounds][direction] */
+  int32_t *slices;           /* [rounds][direction]; 0: no rank has anything to move */
 } muon_route;
 
 typedef struct muon_route_args {
@@ -104,22 +104,12 @@ typedef struct muon_round_memory {
   int64_t scratch_bytes;
 } muon_round_memory;
 
-int64_t muon_round_memory_total(const muon_round_memory *memory);
-
-typedef struct muon_rounds_args {
-  const muon_device *device;
-  int64_t budget_bytes; /* at least muon_rounds_least() */
-  int64_t wire_bytes;   /* a round takes no further matrix once this much arrives for it */
-  int32_t spread;       /* rounds to spread the arithmetic over, evenly, if memory allows */
-  bool backward;        /* in the order in which a backward pass finishes gradients */
-  bool whole_sums;      /* gathered gradients are kept outside the workspace */
-  bool whole_updates;   /* and so are updates */
-} muon_rounds_args;
-
-/* The memory that lets every owned matrix have a round to itself. */
-muon_round_memory muon_rounds_least(const muon_route *route, const muon_rounds_args *args);
-/* Gives each unit its round. Reports the count, and the memory that serves them all. */
-muon_status muon_rounds_cut(muon_route *route, const muon_rounds_args *args, int32_t *rounds,
-                            muon_round_memory *memory);
+/* Threads scale best with a matrix each, so the CPU's cap grows towards `wanted_bytes`, which gives
+ * them one. Callers raise the result if a single matrix needs more. */
+static inline int64_t muon_default_cap(muon_device_kind device, int64_t wanted_bytes) {
+  const int64_t small = INT64_C(256) << 20;
+  const int64_t large = INT64_C(4) << 30;
+  return device == MUON_DEVICE_CUDA ? large : muon_min(muon_max(small, wanted_bytes), large);
+}
 
 #endif

@@ -53,11 +53,11 @@ int64_t muon_field_bytes(muon_field field, const muon_parameter *parameter,
   return sides[0] * sides[1] * muon_dtype_bytes(muon_field_type(field, parameter));
 }
 
-int64_t muon_owner_state_bytes(bool momentum_held, const muon_recipe *recipe) {
-  const muon_entry *entry = &(muon_entry){.momentum_held = momentum_held};
+int64_t muon_owner_state_bytes(const muon_entry *entry, const muon_recipe *recipe, bool delay,
+                               bool looks_ahead) {
   int64_t bytes = 0;
   for (muon_field field = 0; field < MUON_FIELD_COUNT; field++) {
-    if (muon_field_placement(field, entry, recipe, false, false) == MUON_PLACEMENT_OWNERS)
+    if (muon_field_placement(field, entry, recipe, delay, looks_ahead) == MUON_PLACEMENT_OWNERS)
       bytes += muon_field_bytes(field, &entry->parameter, recipe);
   }
   return bytes;

@@ -32,8 +32,9 @@ int32_t muon_field_sides(muon_field field, const muon_parameter *parameter,
                          const muon_recipe *recipe, int64_t sides[2]);
 int64_t muon_field_bytes(muon_field field, const muon_parameter *parameter,
                          const muon_recipe *recipe);
-/* What a matrix's state takes on its owner, the delay's fields aside. */
-int64_t muon_owner_state_bytes(bool momentum_held, const muon_recipe *recipe);
+/* What a matrix's state takes on its owner. */
+int64_t muon_owner_state_bytes(const muon_entry *entry, const muon_recipe *recipe, bool delay,
+                               bool looks_ahead);
 
 /* The number of NorMuon's lines in the first `blocks` blocks of one of the stack's matrices. */
 int64_t muon_lines_before(const muon_layout *layout, int64_t entry, int32_t blocks);

@@ -16,6 +16,11 @@ typedef struct transfer {
   muon_transfer_buffer *slot;
 } transfer;
 
+/* A round in which no rank has anything to move takes no slot, and nobody waits for it. */
+static bool is_local(const muon_route *route, int32_t round) {
+  return route->slices[2 * (int64_t)round] == 0;
+}
+
 static transfer transfer_at(muon_exchange *exchange, muon_direction direction, cursor at) {
   const int32_t first = direction == MUON_GATHER ? MUON_SLOT_GATHER : MUON_SLOT_SCATTER;
   const int32_t slot = first + (int32_t)(at.count % 2);
@@ -25,14 +30,20 @@ static transfer transfer_at(muon_exchange *exchange, muon_direction direction, c
                     exchange->decision->state,
                     direction,
                     at,
-                    exchange->route->slices[2 * at.round + direction],
+                    (int32_t)muon_max(exchange->route->slices[2 * at.round + direction], 1),
                     slot,
                     &exchange->workspace->slots[slot]};
 }
 
 static cursor after(const transfer *t) {
   const bool last = t->at.slice + 1 == t->slices;
-  return (cursor){t->at.round + last, last ? 0 : t->at.slice + 1, t->at.count + 1};
+  cursor next = t->at;
+  next.round += last;
+  next.slice = last ? 0 : next.slice + 1;
+  if (is_local(t->route, t->at.round)) return next;
+  next.count++;
+  if (last) next.moved = next.round;
+  return next;
 }
 
 static const muon_segment *round_begin(const muon_route *route, muon_side side, int32_t round) {
@@ -226,6 +237,8 @@ static muon_status post(muon_exchange *exchange, muon_direction direction) {
   const transfer t = transfer_at(exchange, direction, exchange->flows[direction].posted);
   muon_transfer_buffer *slot = t.slot;
   exchange->flows[direction].posted = after(&t);
+  if (is_local(t.route, t.at.round))
+    return direction == MUON_SCATTER ? deliver_locally(&t) : MUON_OK;
   slot->count = 0;
   if (exchange->route->has_traffic) {
     enter_transfer_phase(&t);
@@ -285,6 +298,7 @@ static muon_status unpack(const transfer *t) {
 static muon_status finish(muon_exchange *exchange, muon_direction direction) {
   const transfer t = transfer_at(exchange, direction, exchange->flows[direction].finished);
   exchange->flows[direction].finished = after(&t);
+  if (is_local(t.route, t.at.round)) return MUON_OK;
   enter_transfer_phase(&t);
   MUON_TRY(muon_link_await(exchange->link, t.slot_index, t.slot->messages, t.slot->count,
                            t.state->queue->timeout_ms, MUON_CALL_STEP));
@@ -306,7 +320,7 @@ muon_status muon_gather(muon_exchange *exchange, int32_t rounds) {
   const muon_flow *flow = &exchange->flows[MUON_GATHER];
   const int64_t total = exchange->route->rounds;
   for (;;) {
-    if (flow->posted.round < muon_min(rounds + 1, total) && has_free_slot(flow)) {
+    if (flow->posted.round < total && flow->posted.moved <= rounds && has_free_slot(flow)) {
       MUON_TRY(post(exchange, MUON_GATHER));
     } else if (flow->finished.round < muon_min(rounds, total)) {
       MUON_TRY(finish(exchange, MUON_GATHER));
@@ -320,7 +334,8 @@ muon_status muon_scatter(muon_exchange *exchange, int32_t sent, int32_t applied)
   const muon_flow *flow = &exchange->flows[MUON_SCATTER];
   const int64_t total = exchange->route->rounds;
   while (flow->posted.round < muon_min(sent, total)) {
-    MUON_TRY((has_free_slot(flow) ? post : finish)(exchange, MUON_SCATTER));
+    const bool may_post = has_free_slot(flow) || is_local(exchange->route, flow->posted.round);
+    MUON_TRY((may_post ? post : finish)(exchange, MUON_SCATTER));
   }
   while (flow->finished.round < muon_min(applied, total)) {
     MUON_TRY(finish(exchange, MUON_SCATTER));

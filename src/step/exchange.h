@@ -12,7 +12,8 @@ typedef struct muon_flow {
   struct muon_cursor {
     int32_t round;
     int32_t slice;
-    int64_t count;
+    int64_t count; /* of transfers */
+    int32_t moved; /* the rounds up to the latest whole one that had a transfer */
   } posted, finished;
 } muon_flow;
 
@@ -31,8 +32,8 @@ typedef struct muon_exchange {
 
 /* Starts both directions from their first round. */
 void muon_exchange_rewind(muon_exchange *exchange, enum muon_gathering gathering);
-/* Has the gradients of `rounds` rounds summed at their owners, and those of one more on their way.
- */
+/* Has the gradients of `rounds` rounds summed at their owners, and those of the next round that has
+ * any on their way. */
 muon_status muon_gather(muon_exchange *exchange, int32_t rounds);
 /* Sends whatever has been handed over and has a free slot. */
 muon_status muon_gather_handed_over(muon_exchange *exchange);

@@ -135,7 +135,8 @@ static muon_status apply_all(muon_stepper *s) {
   return muon_hyperball_finish(&s->hyperball);
 }
 
-/* Whenever the host waits, for a transfer or for failure flags, later arithmetic is queued already.
+/* The host reads a round's failure flags once the next is queued, and applies updates only when it
+ * needs their slot. plan/simulate.c follows this order, and cuts the rounds so that little waits.
  */
 static muon_status run_rounds(muon_stepper *s) {
   const muon_plan *plan = s->state->plan;
@@ -151,7 +152,7 @@ static muon_status run_rounds(muon_stepper *s) {
     }
     if (round > 0) {
       MUON_TRY(muon_round_finish(&s->rounds, round - 1));
-      MUON_TRY(muon_scatter(&s->matrices, round, round - 1));
+      MUON_TRY(muon_scatter(&s->matrices, round, 0));
     }
   }
   if (!s->decision.delays) MUON_TRY(apply_all(s));

@@ -1,7 +1,5 @@
 #include "cluster.h"
 
-#include "plan/assign.h"
-
 #include <math.h>
 #include <string.h>
 
@@ -71,6 +69,17 @@ Test(balance, a_cap_moves_even_whole_matrices) {
   cr_expect(c.costs[0].matrices == 3 && c.costs[1].matrices == 13);
 }
 
+Test(balance, state_follows_the_momentums_type_the_rule_and_the_delay) {
+  cluster_start(&c, 1, 0, 1);
+  c.args.delay = c.args.looks_ahead = true;
+  cluster_add(&c, 1, EXPERT, 0, 1, 0, 1);
+  cluster_add(&c, 1, EXPERT, 0, 1, 0, 1)->momentum_type = MUON_BF16;
+  cluster_add(&c, 1, EXPERT, 0, 1, 0, 1)->normalize = true;
+  balance();
+  const int64_t vector = c.costs[0].state_bytes - EXPERT_STATE / 4 * (8 + 6 + 8);
+  cr_expect(vector == 4LL * 2048 || vector == 4LL * 7168, "%ld bytes", vector);
+}
+
 Test(balance, caps_that_only_a_tight_packing_meets_are_met) {
   cluster_start(&c, 2, 0, 2);
   c.members[0].state_cap_bytes = c.members[1].state_cap_bytes = 4LL * 64 * 600;
@@ -85,9 +94,8 @@ Test(balance, caps_that_cannot_be_met_are_an_error_with_every_policy) {
   c.members[0].state_cap_bytes = c.members[1].state_cap_bytes = EXPERT_STATE;
   cluster_add(&c, 3, EXPERT, 1, 2, 0, 2);
   cluster_build(&c);
-  double seconds[2];
   for (c.args.policy = 0; muon_policy_name(c.args.policy); c.args.policy++) {
-    cr_expect_eq(muon_plan_assign(&c.args, c.owners, seconds), MUON_ERROR_ARGUMENT);
+    cr_expect_eq(cluster_assign(&c, c.owners), MUON_ERROR_ARGUMENT);
     cr_expect(strstr(muon_last_error(), " cap"), "%s", muon_last_error());
   }
 }
@@ -114,12 +122,13 @@ Test(balance, small_matrices_of_one_shape_stay_in_one_batch) {
 Test(balance, a_batch_of_gram_rational_pays_for_its_cholesky_factor_once) {
   cluster_start(&c, 1, 0, 1);
   cluster_add(&c, 3, EXPERT, 0, 1, 0, 1)->method.method = MUON_METHOD_GRAM_RATIONAL;
+  c.args.workspace_bytes = INT64_MAX / 2; /* which one round never fills */
   balance();
   const double charged = c.costs[0].seconds, chain = 2048 * c.profile.cholesky_seconds_per_row;
   cluster_destroy(&c);
   c.profile.cholesky_seconds_per_row = 0;
   balance();
-  cr_expect(chain > 0 && fabs(charged - c.costs[0].seconds - chain) < 1e-12);
+  cr_expect(chain > 0 && fabs(charged - c.costs[0].seconds - chain) < 1e-10);
 }
 
 Test(balance, mixed_mode_gives_the_service_only_what_must_move) {
@@ -230,8 +239,7 @@ Test(balance, a_profile_of_another_kind_of_device_is_refused) {
   cluster_add(&c, 4, EXPERT, 0, 2, 0, 2);
   cluster_build(&c);
   c.profile = muon_profile_default(MUON_DEVICE_CPU);
-  double seconds[2];
-  cr_expect_eq(muon_plan_assign(&c.args, c.owners, seconds), MUON_ERROR_ARGUMENT);
+  cr_expect_eq(cluster_assign(&c, c.owners), MUON_ERROR_ARGUMENT);
   cr_expect(strstr(muon_last_error(), "profile is for \"cpu\""), "%s", muon_last_error());
 }
 

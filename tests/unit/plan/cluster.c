@@ -1,5 +1,7 @@
 #include "cluster.h"
 
+#include "plan/assign.h"
+
 #include <stdio.h>
 
 void cluster_start(cluster *c, int32_t trainers, int32_t services, int32_t per_node) {
@@ -51,6 +53,13 @@ void cluster_build(cluster *c) {
 double cluster_balance(cluster *c, muon_policy policy) {
   OK(muon_balance(&c->problem, policy, c->owners, c->costs));
   return muon_costs_seconds(&c->problem, c->costs);
+}
+
+muon_status cluster_assign(cluster *c, int32_t *owners) {
+  muon_problem problem = {0};
+  const muon_status status = muon_plan_assign(&c->args, &problem, owners, c->costs);
+  muon_problem_destroy(&problem);
+  return status;
 }
 
 int64_t cluster_sent_bytes(const cluster *c) {

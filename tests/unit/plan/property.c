@@ -1,5 +1,4 @@
 #include "cluster.h"
-#include "plan/assign.h"
 #include "plan/schedule.h"
 #include "plan/search.h"
 
@@ -145,10 +144,10 @@ Test(property, the_order_in_which_pieces_arrive_does_not_change_the_plan) {
     }
     cluster_build(&c);
     int32_t owners[MOST_MATRICES] = {0};
-    double seconds[MOST_RANKS];
-    OK(muon_plan_assign(&c.args, owners, seconds));
+    const double seconds = c.costs[0].seconds;
+    OK(cluster_assign(&c, owners));
     cr_assert_arr_eq(owners, c.owners, sizeof owners, "seed %u", seed);
-    cr_assert_eq(seconds[0], c.costs[0].seconds, "seed %u", seed);
+    cr_assert_eq(seconds, c.costs[0].seconds, "seed %u", seed);
     cluster_destroy(&c);
   }
 }

@@ -1,0 +1,91 @@
+/* Every owner's matrices, queued to be cut into rounds that fit its workspace. simulate.c says when
+ * to cut a round and how long it should be; this says what fits.
+ *
+ * An owner has three queues. A local matrix is whole on its only holder, which owns it, so it can
+ * be done at any time. The others are exchanged: they have something to gather or to scatter. Those
+ * of them that take at least a third as long as the longest are large, and the rest are small. */
+#ifndef MUON_BACKLOG_H
+#define MUON_BACKLOG_H
+
+#include "plan/cost_model.h"
+
+typedef struct muon_rounds_args {
+  bool early;        /* matrices go in the order in which a backward pass finishes them */
+  bool gather_first; /* gathered gradients are kept outside the workspace */
+  /* What a live rank knows better of itself. The planner's report has none of it. */
+  const muon_device *device;
+  const muon_route *route;
+  int64_t passive_bytes; /* that averaging passive gradients needs */
+  bool passive_traffic;
+} muon_rounds_args;
+
+/* How a rank divides its workspace. */
+typedef struct muon_rank_memory {
+  int64_t needed_bytes;    /* the least cap: every matrix then has a round to itself */
+  int64_t budget_bytes;    /* for arithmetic */
+  int64_t slot_bytes[2];   /* by direction: the most that a transfer's slot may have */
+  muon_round_memory least; /* that serves any one matrix */
+  muon_round_memory peak;  /* that serves all rounds so far */
+  bool fills_cap;          /* some round was ended for lack of memory */
+} muon_rank_memory;
+
+typedef struct muon_queued {
+  float priority;
+  float wire_bytes;    /* that arrive for it */
+  double seconds;      /* to its owner; of a local matrix, with the passes over its weight */
+  float batch_seconds; /* if it is the first of its recipe in a round */
+  float wire_seconds;  /* of its owner's link, in both directions */
+  int32_t owner;
+  int32_t recipe;
+  int32_t class_id;
+  int32_t matrix;
+  int32_t wave; /* if it is exchanged */
+  int32_t round;
+  bool direct; /* its gradient is used where it lies */
+  int8_t queue;
+} muon_queued;
+
+enum { MUON_LARGE, MUON_SMALL, MUON_LOCAL, MUON_QUEUES };
+
+/* One owner's queues, the costliest matrix first. Queue q runs from start[q] to start[q + 1]. */
+typedef struct muon_queues {
+  muon_queued *start[MUON_QUEUES + 1];
+  muon_queued *next[MUON_QUEUES];
+  muon_rank_memory memory;
+} muon_queues;
+
+typedef struct muon_backlog {
+  const muon_problem *problem;
+  muon_rounds_args args;
+  muon_queued *matrices;
+  muon_queues *ranks;
+  struct muon_known_footprint *footprints;
+  struct muon_batch_size *batches; /* of each recipe, in the round that is being cut */
+  int64_t rounds_opened;
+} muon_backlog;
+
+/* A round of one owner while it is being cut. Only the latest to be opened may grow. */
+typedef struct muon_open_round {
+  int32_t rank;
+  int64_t matrices;
+  double seconds;
+  double wire_bytes;
+  muon_round_memory memory;
+} muon_open_round;
+
+muon_status muon_backlog_create(const muon_problem *problem, const int32_t *owners,
+                                const muon_rank_cost *costs, const muon_rounds_args *args,
+                                muon_backlog *backlog);
+void muon_backlog_destroy(muon_backlog *backlog);
+/* Puts all matrices back into their queues. */
+void muon_backlog_rewind(muon_backlog *backlog);
+
+muon_open_round muon_round_open(muon_backlog *backlog, int32_t rank);
+/* Adds the matrix if it fits, as the first one always does. */
+bool muon_round_add(muon_backlog *backlog, muon_open_round *round, const muon_queued *matrix);
+
+static inline bool muon_queues_have(const muon_queues *queues, int queue) {
+  return queues->next[queue] < queues->start[queue + 1];
+}
+
+#endif

@@ -1,0 +1,30 @@
+/* Cuts every owner's matrices into rounds by simulating a step, and so also predicts its time. The
+ * live optimizer and `muonshard plan` both get their rounds here. docs/planner.md has the model. */
+#ifndef MUON_SIMULATE_H
+#define MUON_SIMULATE_H
+
+#include "plan/backlog.h"
+
+/* What the simulation found for one rank. */
+typedef struct muon_rank_step {
+  double seconds;
+  double wait_seconds;  /* for transfers, and so for its peers */
+  double early_seconds; /* with `early`, the part of `seconds` that a backward pass can hide */
+  muon_rank_memory memory;
+} muon_rank_step;
+
+typedef struct muon_simulation {
+  double seconds;       /* the slowest rank's */
+  double bound_seconds; /* if no rank waited between rounds */
+  int32_t rounds;       /* in which some rank computes */
+  muon_rank_step *ranks;
+  int32_t *matrix_rounds;
+} muon_simulation;
+
+/* `owners` and `costs` are the balancer's. */
+muon_status muon_simulate(const muon_problem *problem, const int32_t *owners,
+                          const muon_rank_cost *costs, const muon_rounds_args *args,
+                          muon_simulation *result);
+void muon_simulation_destroy(muon_simulation *result);
+
+#endif

@@ -1,0 +1,64 @@
+/* A wave is a round with transfers. Ranks meet only there, and it lasts as long as its busiest link
+ * and its busiest owner take, so exchanged matrices are dealt into waves that ask about the same of
+ * all. simulate.c tries several such cuts, and fills the gaps between waves with local matrices. */
+#ifndef MUON_WAVES_H
+#define MUON_WAVES_H
+
+#include "plan/backlog.h"
+
+/* What one wave asks of one rank. */
+typedef struct muon_wave_load {
+  float wire_seconds[2]; /* by direction */
+  float held_share;      /* of the rank's elements, which it advances and updates */
+} muon_wave_load;
+
+typedef struct muon_wave {
+  int64_t first_run; /* the next wave's is the end */
+  int32_t slices[2]; /* by direction */
+} muon_wave;
+
+/* The most that a wave should ask of any rank. */
+typedef struct muon_quota {
+  double seconds;
+  double wire_seconds;
+} muon_quota;
+
+typedef struct muon_waves {
+  muon_backlog *backlog;
+  int32_t count;
+  muon_bytes waves; /* one more than `count` */
+  muon_bytes runs;  /* a muon_change for each owner and class of each wave */
+  muon_bytes loads; /* [wave][rank] */
+
+  muon_quota whole; /* for one wave that has everything */
+  /* Scratch, for the wave that is being cut: */
+  muon_cost_model model;
+  muon_rank_cost *costs;
+  int64_t *class_counts;
+  double *lent_seconds; /* of each rank's link, for matrices that it alone holds and others own */
+} muon_waves;
+
+/* `costs` are the balancer's. */
+muon_status muon_waves_create(muon_backlog *backlog, const muon_rank_cost *costs,
+                              muon_waves *waves);
+void muon_waves_destroy(muon_waves *waves);
+
+/* Rewinds the backlog, and gives each exchanged matrix its wave: one of about `parts`, or of more
+ * if memory demands. Large matrices stay out of the first `lead` waves, whose updates can then
+ * travel while those are computed. */
+muon_status muon_waves_cut(muon_waves *waves, int32_t parts, int32_t lead);
+
+static inline const muon_wave *muon_wave_at(const muon_waves *waves, int32_t index) {
+  return (const muon_wave *)waves->waves.data + index;
+}
+
+static inline const muon_change *muon_wave_runs(const muon_waves *waves, int32_t index) {
+  return (const muon_change *)waves->runs.data + muon_wave_at(waves, index)->first_run;
+}
+
+static inline muon_wave_load *muon_wave_loads(const muon_waves *waves, int32_t index) {
+  return (muon_wave_load *)waves->loads.data +
+         (int64_t)index * waves->backlog->problem->args.member_count;
+}
+
+#endif
