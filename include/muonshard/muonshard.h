@@ -387,6 +387,21 @@ MUON_API muon_status muon_optimizer_replan(muon_optimizer *optimizer, const muon
                                            const muon_piece *pieces, int64_t count, void *stream);
 #define MUON_SAME_PIECES (-1)
 
+typedef struct muon_rank_speed {
+  double speed; /* of its arithmetic: 1 is a typical rank's, after threads and stated speeds */
+  bool
+      measured; /* false if it has done too little to tell; `speed` is then what the plan assumes */
+  bool slow;    /* `speed` is below 0.75, by more than the noise */
+} muon_rank_speed;
+
+/* Collective, between steps. Finds each owner's speed from the latest 16 steps of this plan, of
+ * which it needs 3. If work that follows those speeds would be a tenth shorter, it plans again as
+ * muon_optimizer_replan() does with MUON_SAME_PIECES, and later plans keep the speeds. Otherwise
+ * nothing moves. `speeds` gets one entry per rank, service ranks included, and `moved` the number
+ * of matrices with a new owner. Either may be NULL. */
+MUON_API muon_status muon_optimizer_rebalance(muon_optimizer *optimizer, muon_rank_speed *speeds,
+                                              int64_t *moved, void *stream);
+
 /* Collective. Accepts NULL. */
 MUON_API muon_status muon_optimizer_destroy(muon_optimizer *optimizer);
 

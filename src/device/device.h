@@ -3,7 +3,7 @@
  *
  * Operations are queued in order on the device's current stream; the CPU finishes them before it
  * returns. Arrays of descriptors are host memory, free for reuse when the call returns. Only
- * open, allocate and event_create allocate. */
+ * open, allocate and the creation of events, streams and timers allocate. */
 #ifndef MUON_DEVICE_H
 #define MUON_DEVICE_H
 
@@ -18,6 +18,7 @@ extern "C" {
 
 typedef struct muon_device muon_device;
 typedef struct muon_event muon_event;
+typedef struct muon_timer muon_timer;
 typedef struct muon_algebra muon_algebra;
 typedef struct muon_momentum_region muon_momentum_region;
 typedef struct muon_normalization muon_normalization;
@@ -71,6 +72,8 @@ MUON_INLINE void muon_tally_add(muon_tally *total, const muon_tally *part) {
   for (int k = 0; k < MUON_PROJECTIONS; k++) total->projections[k] += part->projections[k];
 }
 
+typedef enum muon_timer_end { MUON_TIMER_START, MUON_TIMER_STOP } muon_timer_end;
+
 typedef struct muon_device_table {
   void (*close)(muon_device *device);
 
@@ -89,6 +92,23 @@ typedef struct muon_device_table {
   muon_status (*event_record)(muon_device *device, muon_event *event);
   /* The host waits for the work before the record; MUON_ERROR_TIMEOUT if it takes too long. */
   muon_status (*event_wait)(muon_device *device, muon_event *event, int64_t timeout_ms);
+
+  /* The entries from here to the timers' are NULL on a device that finishes work before it returns.
+   * This one says whether event_wait would be over at once. */
+  muon_status (*event_query)(muon_device *device, muon_event *event, bool *reached);
+  /* The current stream waits for the work before the record, and the host does not. */
+  muon_status (*event_join)(muon_device *device, muon_event *event);
+
+  /* A stream that runs beside all others while it is the device's `stream`. */
+  muon_status (*stream_create)(muon_device *device, void **stream);
+  void (*stream_destroy)(muon_device *device, void *stream);
+
+  /* A timer tells how long the device took for the work that was queued between its two marks. */
+  muon_status (*timer_create)(muon_device *device, muon_timer **timer);
+  void (*timer_destroy)(muon_device *device, muon_timer *timer);
+  muon_status (*timer_mark)(muon_device *device, muon_timer *timer, muon_timer_end end);
+  /* Gives a negative time if that work is not finished. */
+  muon_status (*timer_read)(muon_device *device, const muon_timer *timer, double *seconds);
 
   /* Ends the open profiler range, if any, and opens one unless `name` is NULL. */
   void (*mark)(muon_device *device, const char *name);

@@ -76,7 +76,7 @@ static muon_status open_device(muon_setup *setup, muon_device_kind kind) {
   device_info *own = &devices_of(setup)[setup->world->info.rank];
   own->device = kind;
   own->threads = device->threads;
-  own->speed = resources->speed > 0 ? resources->speed : 1;
+  own->speed = muon_planned_speed(setup->args.timeline, resources);
   own->state_cap_bytes = resources->state_cap_bytes;
   if (kind != MUON_DEVICE_CUDA) return MUON_OK;
   const muon_cuda_module *cuda = NULL;
@@ -92,7 +92,20 @@ static muon_status open_device(muon_setup *setup, muon_device_kind kind) {
   return MUON_OK;
 }
 
+/* Collective. NCCL cannot reach a service on the CPU, so that makes the transport staged. */
+static muon_status choose_transport(muon_setup *setup) {
+  if (!wants_nccl(setup->engine) || setup->world->info.services == 0) return MUON_OK;
+  muon_bytes on_cpu = {0};
+  muon_status status = muon_bytes_append(&on_cpu, &setup->args.on_cpu, sizeof(bool));
+  status = muon_channel_agree(setup->args.channel, setup->args.call, status, &on_cpu, muon_fold_or);
+  if (status == MUON_OK && on_cpu.data[0])
+    setup->engine->settings.transport = MUON_TRANSPORT_STAGED;
+  if (!setup->world->broken) free(on_cpu.data);
+  return status;
+}
+
 muon_status muon_setup_trainer_device(muon_setup *setup) {
+  MUON_TRY(choose_transport(setup));
   /* A send that waits in NCCL for another trainer's next hand-over would deadlock with any wait for
    * the whole GPU that precedes a collective call of the trainers. */
   MUON_REQUIRE(!setup->plan->early || !wants_nccl(setup->engine) ||
@@ -138,14 +151,8 @@ static muon_status find_free_gpu(const muon_setup *setup, int32_t *gpu) {
 muon_status muon_setup_service_device(muon_setup *setup) {
   if (!is_service(setup->world)) return MUON_OK;
   const muon_settings *settings = &setup->engine->settings;
-  if (settings->device != MUON_DEVICE_CUDA) {
-    return open_device(setup, setup->args.on_cpu ? MUON_DEVICE_CPU : settings->device);
-  }
-  if (setup->args.on_cpu) {
-    MUON_REQUIRE(settings->transport == MUON_TRANSPORT_STAGED,
-                 "a service on the CPU needs the trainers to ask for the staged transport");
-    return open_device(setup, MUON_DEVICE_CPU);
-  }
+  if (setup->args.on_cpu) return open_device(setup, MUON_DEVICE_CPU);
+  if (settings->device != MUON_DEVICE_CUDA) return open_device(setup, settings->device);
   const muon_status status = find_free_gpu(setup, &setup->args.resources.gpu);
   MUON_CHECK(status == MUON_OK, status,
              "the trainers use CUDA, but this service rank has no GPU, and computes on the CPU "
@@ -198,6 +205,17 @@ muon_status muon_setup_nccl_id(muon_setup *setup) {
   return muon_bytes_append(&setup->payload, &unique, sizeof unique);
 }
 
+/* With `early`, the two slots have room between them for all that this rank sends in a step. */
+static int32_t gather_mirrors(const muon_plan *plan) {
+  const muon_route *route = &plan->matrices;
+  const int64_t *starts = route->segment_start[MUON_HOLDER];
+  int64_t transfers = 0;
+  for (int32_t round = 0; plan->early && round < route->rounds; round++) {
+    if (starts[round + 1] > starts[round]) transfers += route->slices[2 * round + MUON_GATHER];
+  }
+  return (int32_t)muon_max(1, muon_ceil_div(transfers, 2));
+}
+
 muon_status muon_setup_link(muon_setup *setup) {
   muon_engine *engine = setup->engine;
   const muon_world *world = setup->world;
@@ -223,11 +241,13 @@ muon_status muon_setup_link(muon_setup *setup) {
     engine->link = world->link;
     return MUON_OK;
   }
-  int64_t slot_bytes[MUON_LINK_SLOTS];
+  muon_mirrors mirrors[MUON_LINK_SLOTS];
   for (int s = 0; s < MUON_LINK_SLOTS; s++)
-    slot_bytes[s] = engine->stepper.workspace.slots[s].bytes;
+    mirrors[s] = (muon_mirrors){engine->stepper.workspace.slots[s].bytes, 1};
+  mirrors[MUON_SLOT_GATHER].count = mirrors[MUON_SLOT_GATHER + 1].count =
+      gather_mirrors(&engine->plan);
   engine->link_kind = MUON_LINK_STAGED;
-  return muon_staging_open(&world->link, engine->queue.device, slot_bytes, world->timeout_ms,
+  return muon_staging_open(&world->link, engine->queue.device, mirrors, world->timeout_ms,
                            &engine->link);
 }
 

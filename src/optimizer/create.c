@@ -150,6 +150,14 @@ muon_status muon_optimizer_rebuild(muon_optimizer *optimizer, muon_call call,
                true, engine);
 }
 
+muon_status muon_optimizer_move(muon_optimizer *optimizer, muon_engine *engine, void *stream) {
+  muon_device *device = engine->queue.device;
+  muon_status status = muon_channel_agree(optimizer->client.channel, MUON_CALL_REPLAN,
+                                          device->table->use_stream(device, stream), NULL, NULL);
+  if (status == MUON_OK) status = muon_state_carry(&optimizer->engine->state, &engine->state);
+  return muon_optimizer_swap(optimizer, engine, status);
+}
+
 static muon_status replan(muon_optimizer *optimizer, const offer *o, void *stream) {
   const muon_channel channel = optimizer->client.channel;
   const muon_engine_args args = {.call = MUON_CALL_REPLAN,
@@ -159,11 +167,7 @@ static muon_status replan(muon_optimizer *optimizer, const offer *o, void *strea
                                  .piece_count = o->count};
   muon_engine *engine = NULL;
   MUON_TRY(build(optimizer, args, args.settings->same_pieces, &engine));
-  muon_device *device = engine->queue.device;
-  muon_status status =
-      muon_channel_agree(channel, args.call, device->table->use_stream(device, stream), NULL, NULL);
-  if (status == MUON_OK) status = muon_state_carry(&optimizer->engine->state, &engine->state);
-  return muon_optimizer_swap(optimizer, engine, status);
+  return muon_optimizer_move(optimizer, engine, stream);
 }
 
 muon_status muon_optimizer_replan(muon_optimizer *optimizer, const muon_config *config,

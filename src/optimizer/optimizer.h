@@ -24,11 +24,14 @@ muon_status muon_optimizer_rebuild(muon_optimizer *optimizer, muon_call call,
                                    const muon_method *methods, muon_engine **engine);
 /* Keeps the new engine if `status` is MUON_OK and else the old one, and returns `status`. */
 muon_status muon_optimizer_swap(muon_optimizer *optimizer, muon_engine *engine, muon_status status);
+/* Collective. Moves the state into a rebuilt engine, on `stream`, and then swaps. */
+muon_status muon_optimizer_move(muon_optimizer *optimizer, muon_engine *engine, void *stream);
 
 /* A service rank's part of each call. `request`, the world's, is the payload of the call's first
  * agreement. */
 muon_status muon_create_serve(muon_world *world, const muon_resources *resources, bool on_cpu);
 muon_status muon_replan_serve(muon_optimizer *optimizer);
+muon_status muon_rebalance_serve(muon_optimizer *optimizer);
 muon_status muon_step_serve(muon_optimizer *optimizer, const muon_bytes *request);
 void muon_progress_serve(muon_optimizer *optimizer, const muon_bytes *request);
 muon_status muon_stats_serve(muon_optimizer *optimizer);

@@ -13,6 +13,8 @@ static muon_status join_call(muon_optimizer *optimizer, muon_call call, const mu
   switch (call) {
   case MUON_CALL_REPLAN:
     return muon_replan_serve(optimizer);
+  case MUON_CALL_REBALANCE:
+    return muon_rebalance_serve(optimizer);
   case MUON_CALL_STEP:
     return muon_step_serve(optimizer, request);
   case MUON_CALL_READ:

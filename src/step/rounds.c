@@ -22,11 +22,12 @@ muon_status muon_rounds_create(muon_rounds *rounds) {
     for (int64_t i = 0; i < rounds->most_batches; i++)
       MUON_TRY(queue->device->table->event_create(queue->device, &open->batches[i].event));
   }
-  return MUON_OK;
+  return muon_stopwatch_create(queue->device, route, &rounds->stopwatch);
 }
 
 void muon_rounds_destroy(muon_rounds *rounds) {
   const muon_queue *queue = rounds->decision->state->queue;
+  muon_stopwatch_destroy(&rounds->stopwatch);
   for (muon_round_batches *open = rounds->open; open < rounds->open + 2; open++) {
     for (int64_t i = 0; open->batches && i < rounds->most_batches; i++)
       queue->device->table->event_destroy(queue->device, open->batches[i].event);
@@ -191,13 +192,14 @@ muon_status muon_round_start(muon_rounds *rounds, int32_t round) {
   muon_round_batches *open = &rounds->open[round % 2];
   muon_phase_enter(timeline, MUON_PHASE_ORTHOGONALIZE);
   MUON_TRY(muon_recorder_round(rounds->recorder, round, false));
+  if (round == 0) MUON_TRY(muon_stopwatch_read(&rounds->stopwatch));
   list_batches(rounds, round, open);
   settle_weights(rounds, round, open);
   int64_t used = rounds->workspace->update_bytes[round];
   for (muon_batch *batch = open->batches; batch < open->batches + open->count; batch++) {
     batch->kept = rounds->workspace->kept[round % 2] + used;
     used += muon_recipe_footprint(queue->device, batch->recipe, batch->count).kept_bytes;
-    MUON_TRY(muon_batch_start(queue->device, batch));
+    MUON_TRY(muon_stopwatch_run(&rounds->stopwatch, batch));
     timeline->counters.orthogonalized += batch->count;
     timeline->counters.flops += (double)batch->count * muon_recipe_flops(batch->recipe).total;
   }

@@ -4,6 +4,7 @@
 
 #include "device/normalize.h"
 #include "step/recorder.h"
+#include "step/stopwatch.h"
 
 /* The batches of a round that has started and not finished. */
 typedef struct muon_round_batches {
@@ -21,6 +22,7 @@ typedef struct muon_rounds {
   const muon_recorder *recorder;
   muon_round_batches open[2];
   int64_t most_batches;
+  muon_stopwatch stopwatch;
 } muon_rounds;
 
 /* The first three members are set. */

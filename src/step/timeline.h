@@ -16,7 +16,15 @@ typedef struct muon_timeline {
   double phase_start;
   FILE *trace;
   int64_t trace_offset_us;
+  double measured_speed; /* over the stated one, as the latest rebalancing found it; 0: 1 */
 } muon_timeline;
+
+/* The speed that plans assume for this rank. */
+static inline double muon_planned_speed(const muon_timeline *timeline,
+                                        const muon_resources *resources) {
+  return (resources->speed > 0 ? resources->speed : 1) *
+         (timeline->measured_speed > 0 ? timeline->measured_speed : 1);
+}
 
 /* Ends the current phase and starts the next. */
 void muon_phase_enter(muon_timeline *timeline, muon_phase phase);

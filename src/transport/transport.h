@@ -49,9 +49,15 @@ typedef struct muon_nccl_module {
   void (*close)(muon_link *link, bool faulted);
 } muon_nccl_module;
 
-/* Carries device memory over a host link, through pinned buffers of `slot_bytes`. */
+/* A slot's pinned buffers. With several, the host link must allow polling. */
+typedef struct muon_mirrors {
+  int64_t bytes; /* of each; 0: the slot is unused */
+  int32_t count;
+} muon_mirrors;
+
+/* Carries device memory over a host link. It adds itself to the device's interlude. */
 muon_status muon_staging_open(const muon_link *host, muon_device *device,
-                              const int64_t slot_bytes[MUON_LINK_SLOTS], int64_t timeout_ms,
+                              const muon_mirrors mirrors[MUON_LINK_SLOTS], int64_t timeout_ms,
                               muon_link *link);
 void muon_staging_close(muon_link *link, bool faulted);
 

@@ -22,7 +22,8 @@ const char *muon_call_name(int32_t call) {
                                       [MUON_CALL_SAVE] = "muon_checkpoint_save",
                                       [MUON_CALL_LOAD] = "muon_checkpoint_load",
                                       [MUON_CALL_QK_CLIP] = "muon_qk_clip",
-                                      [MUON_CALL_REPLAN] = "muon_optimizer_replan"};
+                                      [MUON_CALL_REPLAN] = "muon_optimizer_replan",
+                                      [MUON_CALL_REBALANCE] = "muon_optimizer_rebalance"};
   return (size_t)call < sizeof names / sizeof *names ? names[call] : "an unknown call";
 }
 

@@ -20,7 +20,8 @@ typedef enum muon_call {
   MUON_CALL_SAVE,
   MUON_CALL_LOAD,
   MUON_CALL_QK_CLIP,
-  MUON_CALL_REPLAN
+  MUON_CALL_REPLAN,
+  MUON_CALL_REBALANCE
 } muon_call;
 
 const char *muon_call_name(int32_t call);

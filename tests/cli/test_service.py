@@ -21,6 +21,27 @@ shared = os.sched_getaffinity(0) & os.sched_getaffinity(service.pid)
 print(ranks.trainers, ranks.services, min(cores) > 0, len(shared))
 """
 
+REBALANCE = """
+import torch, muonshard
+muonshard.init()
+weights = [torch.nn.Parameter(torch.zeros(36, 128, 256)) for _ in range(2)]
+optimizers = [muonshard.Muon([weight], delay=True, delay_after=0) for weight in weights]
+
+def train(steps):
+    for _ in range(steps):
+        weights[0].grad = weights[1].grad = torch.randn(36, 128, 256)
+        for optimizer in optimizers:
+            optimizer.step()
+
+for _ in range(10):  # on a busy machine, a try may be too noisy
+    train(4)
+    if (balance := optimizers[0].rebalance()).moved and 1 in balance.slow:
+        break
+train(2)
+owned = [[stats["owned_matrices"] for stats in each.gather_stats()] for each in optimizers]
+print(balance.slow, balance.speeds[0], owned[0][1] < owned[1][1], torch.equal(*weights))
+"""
+
 
 def losses(output):
     return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
@@ -54,3 +75,22 @@ def test_slurm_adds_a_service_to_the_tasks_and_the_result_stays(slurm, shell, op
 )
 def test_a_mistake_is_named(shell, command, cause):
     assert cause in shell.error(command)
+
+
+def test_a_gpu_trainer_needs_no_setting_for_a_service_on_the_cpu(shell, monkeypatch):
+    if not Path("build/emulated/bin/train-moe").exists():
+        pytest.skip("this build has no CUDA emulator")
+    monkeypatch.setenv("MUONSHARD_STARTUP_TEST", "0")
+    on_gpu = shell.output(f"{BESIDE} build/emulated/bin/{TRAINER} --device cuda")
+    assert losses(on_gpu) == pytest.approx(losses(shell.output(TRAINER)), rel=1e-4)
+    assert len(losses(on_gpu)) == 4
+
+
+def test_a_service_rank_that_is_slower_than_it_says_is_named_and_relieved(shell):
+    Path("rebalance.py").write_text(REBALANCE)
+    result = shell.run(
+        "launch/local-mpirun -n 1 python rebalance.py "
+        ": -n 1 muonshard serve : -n 1 muonshard serve --speed 0.2"
+    )
+    assert result.stdout == "[1] None True True\n", result.stderr
+    assert "slow rank 1: rank 1, a service rank, computes at" in result.stderr

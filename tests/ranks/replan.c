@@ -1,8 +1,11 @@
-/* muon_optimizer_replan(). property.c compares its bits over random layouts. */
+/* muon_optimizer_replan() and muon_optimizer_rebalance(). property.c compares the bits of new plans
+ * over random layouts. */
+#include "optimizer/optimizer.h"
 #include "ranks/rig.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { SIDE = 24, ELEMENTS = SIDE * SIDE };
 
@@ -122,7 +125,80 @@ static void fields_are_described(const test_rig *rig) {
   model_destroy(m);
 }
 
+enum { MOST_RANKS = 8, STEPS = 4, EXPERTS = 24 };
+
+static model *start_experts(const test_rig *rig, int64_t side, bool holders) {
+  model *m = model_create(rig);
+  m->holders = holders;
+  m->config.delay = !holders;
+  m->config.delay_after = 1;
+  m->config.resources.threads = 1;
+  m->groups[0].momentum = 0.5;
+  model_add_chunk(m, (muon_parameter){"e", 3, {EXPERTS, side, 2 * side}}, 1);
+  OK(model_start(m));
+  return m;
+}
+
+static void take_steps(model *m, int count) {
+  for (int step = 0; step < count; step++) {
+    const uint64_t seed = (uint64_t)muon_progress_get(m->optimizer).steps;
+    float *gradient = random_values(seed, parameter_elements(&m->pieces[0].parameter), MUON_F32);
+    model_set_gradient(m, 0, gradient);
+    free(gradient);
+    OK(model_step(m));
+  }
+}
+
+static void every_owner_is_timed_once_there_are_enough_steps(const test_rig *rig) {
+  model *m = start_experts(rig, 4, false);
+  muon_rank_speed speeds[MOST_RANKS];
+  int64_t moved = -1;
+  take_steps(m, 2);
+  OK(muon_optimizer_rebalance(m->optimizer, speeds, &moved, NULL));
+  for (int32_t r = 0; r < rig->trainers + rig->services; r++)
+    EXPECT(moved == 0 && !speeds[r].measured && !speeds[r].slow, "two steps judged rank %d", r);
+  take_steps(m, 1);
+  OK(muon_optimizer_rebalance(m->optimizer, speeds, NULL, NULL));
+  bool typical = false;
+  for (int32_t r = 0; r < rig->trainers + rig->services; r++) {
+    EXPECT(!speeds[r].measured || r >= rig->trainers || !rig->services, "rank %d owns nothing", r);
+    typical |= speeds[r].measured && speeds[r].speed == 1;
+  }
+  EXPECT(typical, "no rank was timed");
+  model_destroy(m);
+}
+
+static void dawdle(void *context) { (void)context, usleep(2000); }
+
+/* The CPU runs its interlude before each matrix. On a busy machine, a try may be too noisy. */
+static void a_slow_rank_is_named_and_relieved_and_the_bits_stay(const test_rig *rig) {
+  if (rig->services || rig->config.device != MUON_DEVICE_CPU) return;
+  for (int holders = 0; holders < 2; holders++) {
+    model *m = start_experts(rig, 64, holders), *reference = start_experts(rig, 64, holders);
+    const int64_t owned = muon_stats_get(m->optimizer).owned_matrices;
+    muon_rank_speed speeds[MOST_RANKS] = {0};
+    int64_t moved = 0;
+    for (int tries = 0; tries < 10 && !(moved && speeds[1].slow); tries++) {
+      if (rig->rank == 1) m->optimizer->engine->queue.device->interlude = dawdle;
+      take_steps(m, STEPS);
+      OK(muon_optimizer_rebalance(m->optimizer, speeds, &moved, NULL));
+    }
+    EXPECT(moved && speeds[1].slow, "rank 1 has speed %g", speeds[1].speed);
+    EXPECT(rig->rank != 1 || muon_stats_get(m->optimizer).owned_matrices < owned, "it kept all");
+    take_steps(m, 2);
+    take_steps(reference, (int)muon_progress_get(m->optimizer).steps);
+    float *expected = rig_allocate(parameter_elements(&m->pieces[0].parameter), sizeof(float));
+    buffer_read(rig, &reference->weights[0], m->pieces[0].parameter.shape, expected);
+    EXPECT_WEIGHT(m, 0, expected, 0);
+    free(expected);
+    model_destroy(reference);
+    model_destroy(m);
+  }
+}
+
 const test replan_tests[] = {
+    TEST(every_owner_is_timed_once_there_are_enough_steps, 1),
+    TEST(a_slow_rank_is_named_and_relieved_and_the_bits_stay, 2),
     TEST(a_new_parameter_starts_afresh_and_a_new_split_keeps_the_momentum, 1),
     TEST(a_refused_plan_leaves_the_old_one_working, 1),
     TEST(state_moves_to_another_kind_of_device, 1),

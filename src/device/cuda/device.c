@@ -115,18 +115,80 @@ static muon_status event_record(muon_device *device, muon_event *event) {
   return MUON_OK;
 }
 
+static muon_status event_query(muon_device *device, muon_event *event, bool *reached) {
+  const cudaError_t state = cudaEventQuery((cudaEvent_t)event);
+  *reached = state == cudaSuccess;
+  MUON_CUDA_CHECK(*reached || state == cudaErrorNotReady, MUON_ERROR_DEVICE, "GPU %d failed: %s",
+                  muon_cuda_of(device)->gpu, cudaGetErrorString(state));
+  return MUON_OK;
+}
+
 static muon_status event_wait(muon_device *device, muon_event *event, int64_t timeout_ms) {
   const int32_t gpu = muon_cuda_of(device)->gpu;
   const double start = muon_seconds();
-  cudaError_t state = cudaSuccess;
-  while ((state = cudaEventQuery((cudaEvent_t)event)) == cudaErrorNotReady) {
+  for (bool reached = false;;) {
+    MUON_TRY(event_query(device, event, &reached));
+    if (reached) break;
     muon_device_interlude(device);
     MUON_CUDA_CHECK(muon_pause(start, timeout_ms, 50), MUON_ERROR_TIMEOUT,
                     "GPU %d did not finish its queued work within %ld ms", gpu, timeout_ms);
   }
-  MUON_CUDA_CHECK(state == cudaSuccess, MUON_ERROR_DEVICE, "GPU %d failed: %s", gpu,
-                  cudaGetErrorString(state));
   muon_cuda_log(device, (muon_traffic_note){.name = "wait"}, "\"event\": \"%p\"", (void *)event);
+  return MUON_OK;
+}
+
+static muon_status event_join(muon_device *device, muon_event *event) {
+  MUON_CUDA_TRY(cudaStreamWaitEvent(device->stream, (cudaEvent_t)event, 0));
+  return MUON_OK;
+}
+
+static muon_status stream_create(muon_device *device, void **stream) {
+  MUON_CUDA_TRY(cudaSetDevice(muon_cuda_of(device)->gpu));
+  MUON_CUDA_TRY(cudaStreamCreateWithPriority((cudaStream_t *)stream, cudaStreamNonBlocking, 0));
+  return MUON_OK;
+}
+
+static void stream_destroy(muon_device *device, void *stream) {
+  CUcontext previous = visit(muon_cuda_of(device));
+  cudaStreamDestroy(stream);
+  leave(muon_cuda_of(device), previous);
+}
+
+struct muon_timer {
+  cudaEvent_t marks[2];
+};
+
+static void timer_destroy(muon_device *device, muon_timer *timer) {
+  for (int end = 0; end < 2; end++) event_destroy(device, (muon_event *)timer->marks[end]);
+  free(timer);
+}
+
+static muon_status create_marks(const muon_cuda *cuda, muon_timer *timer) {
+  MUON_CUDA_TRY(cudaSetDevice(cuda->gpu));
+  for (int end = 0; end < 2; end++)
+    MUON_CUDA_TRY(cudaEventCreateWithFlags(&timer->marks[end], cudaEventDefault));
+  return MUON_OK;
+}
+
+static muon_status create_timer(muon_device *device, muon_timer **timer) {
+  MUON_NEW(*timer, 1);
+  const muon_status status = create_marks(muon_cuda_of(device), *timer);
+  if (status != MUON_OK) timer_destroy(device, *timer);
+  return status;
+}
+
+static muon_status timer_mark(muon_device *device, muon_timer *timer, muon_timer_end end) {
+  MUON_CUDA_TRY(cudaEventRecord(timer->marks[end], device->stream));
+  return MUON_OK;
+}
+
+static muon_status timer_read(muon_device *device, const muon_timer *timer, double *seconds) {
+  cudaEvent_t start = timer->marks[MUON_TIMER_START], stop = timer->marks[MUON_TIMER_STOP];
+  bool reached = false;
+  float milliseconds = -1;
+  MUON_TRY(event_query(device, (muon_event *)stop, &reached));
+  if (reached) MUON_CUDA_TRY(cudaEventElapsedTime(&milliseconds, start, stop));
+  *seconds = milliseconds / 1e3;
   return MUON_OK;
 }
 
@@ -164,6 +226,14 @@ static const muon_device_table table = {
     .event_destroy = event_destroy,
     .event_record = event_record,
     .event_wait = event_wait,
+    .event_query = event_query,
+    .event_join = event_join,
+    .stream_create = stream_create,
+    .stream_destroy = stream_destroy,
+    .timer_create = create_timer,
+    .timer_destroy = timer_destroy,
+    .timer_mark = timer_mark,
+    .timer_read = timer_read,
     .mark = mark,
     .blend = muon_cuda_blend,
     .momentum = muon_cuda_momentum,

@@ -30,6 +30,7 @@ from ._engine import Engine, is_trained
 from ._launch import services_beside
 from ._layout import Sharded, declared, is_distributed, local_of
 from ._options import Group
+from ._rebalance import Balance, rebalance
 from ._slot import Slot
 from ._stepper import Stepper
 
@@ -84,6 +85,18 @@ class Muon(Stepper):
         # State that was made in inference mode could not be updated by a later step.
         with self._lock, signals.deferred(), torch.inference_mode(False), torch.no_grad():
             yield
+
+    def rebalance(self) -> Balance:
+        """Collective. Moves matrices away from slow ranks, by the times of the latest 16 steps.
+
+        All state is kept. Nothing moves unless that shortens the arithmetic by a tenth. The first
+        trainer warns of ranks that are slow.
+        """
+        with self._between_steps():
+            engine = self._current()
+            with engine.world.together():
+                self._lend_state(engine)
+            return rebalance(engine)
 
     def _packed_groups(self) -> list[Group]:
         packed, start = [], 0

@@ -1,6 +1,7 @@
 /* The CUDA runtime: memory, lazy streams and events. */
 #include "emulator.h"
 
+#include <chrono>
 #include <cstring>
 #include <cuda.h>
 #include <deque>
@@ -14,6 +15,7 @@ struct CUevent_st {
   cudaStream_t stream;
   size_t position;
   int gpu = -1;
+  std::shared_ptr<double> seconds{}; /* of the stream's clock, if the event takes the time */
 };
 
 namespace {
@@ -30,6 +32,7 @@ const bool dry = dry_setting && strcmp(dry_setting, "1") == 0;
 struct queue {
   std::deque<std::function<bool()>> work;
   size_t finished;
+  double seconds; /* that its work has taken, so the clock stands while the host does not wait */
 };
 
 std::map<cudaStream_t, queue> queues;
@@ -55,12 +58,17 @@ struct access {
   }
 };
 
-bool reach(CUevent_st mark) {
+bool reach(const CUevent_st &mark) {
   queue &q = queues[mark.stream];
   if (q.finished >= mark.position) return true;
   const access open;
-  for (; q.finished < mark.position && q.work.front()(); q.finished++) q.work.pop_front();
-  return q.finished >= mark.position;
+  for (; q.finished < mark.position; q.finished++) {
+    const auto start = std::chrono::steady_clock::now();
+    if (!q.work.front()()) return false;
+    q.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    q.work.pop_front();
+  }
+  return true;
 }
 
 CUevent_st end_of(cudaStream_t stream) {
@@ -181,20 +189,26 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
-  return *event = new CUevent_st{nullptr, 0, current_gpu}, cudaSuccess;
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
+  *event = new CUevent_st{nullptr, 0, current_gpu};
+  if (!(flags & cudaEventDisableTiming)) (*event)->seconds = std::make_shared<double>();
+  return cudaSuccess;
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   EXPECT(event->gpu == current_gpu);
-  return *event = end_of(stream), cudaSuccess;
+  if (const auto seconds = event->seconds)
+    emulator::enqueue(stream, [=] { return *seconds = queues[stream].seconds, true; });
+  event->stream = stream;
+  event->position = end_of(stream).position;
+  return cudaSuccess;
 }
 
-/* Emulated work has no duration. */
-cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t, cudaEvent_t) {
-  return *ms = 0, cudaSuccess;
+cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end) {
+  EXPECT(start->seconds && end->seconds);
+  return *ms = static_cast<float>(1e3 * (*end->seconds - *start->seconds)), cudaSuccess;
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {

@@ -280,6 +280,10 @@ class BlockInfo(Structure):
     )
 
 
+class RankSpeed(Structure):
+    _fields_ = (("speed", c_double), ("measured", c_bool), ("slow", c_bool))
+
+
 class Stats(Structure):
     _fields_ = (
         ("threads", c_int32),

@@ -92,6 +92,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
         c_int64,
         c_void_p,
     ),
+    "optimizer_rebalance": (STATUS, _HANDLE, POINTER(abi.RankSpeed), POINTER(c_int64), c_void_p),
     "field_name": (c_char_p, c_int),
     "field_describe": (STATUS, _HANDLE, c_char_p, c_int, c_int32, POINTER(abi.FieldInfo)),
     "optimizer_destroy": (STATUS, _HANDLE),
