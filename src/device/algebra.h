@@ -217,7 +217,8 @@ typedef struct muon_product {
   bool exact_sum;
   /* fp32 operands may be rounded, without bias, by about 1e-4 of the norm of each row of `a` and
    * column of `b`. x x^T is then still a Gram matrix to fp32's precision, and needs no audit. Only
-   * for a device with fixed_point_bytes(). No element may pass 1e18. */
+   * for a device with fixed_point_bytes(). No element may pass 1e18, and only x x^T may have
+   * more terms than the `side` given there. */
   bool fixed_point;
   /* alpha a b may be rounded to d's type before the sum is added, since the two do not cancel. */
   bool rounds_twice;

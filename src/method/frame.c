@@ -56,7 +56,7 @@ muon_footprint muon_frame_place(muon_device *device, const muon_recipe *recipe, 
     const int64_t bytes = algebra->fixed_point_bytes(device, n, frame->x.cols);
     frame->work.spare_bytes = muon_max(frame->work.spare_bytes, bytes);
     frame->has_fixed_point = bytes > 0;
-    frame->fixed_point = bytes > 0 && recipe->form == MUON_FORM_FRACTION && n > MUON_SMALL_SIDE;
+    frame->fixed_point = bytes > 0 && recipe->form == MUON_FORM_FRACTION;
   }
   frame->work.spare = take_bytes(&passing, frame->work.spare_bytes);
   return (muon_footprint){lasting.used, passing.used};

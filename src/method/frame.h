@@ -217,6 +217,7 @@ typedef struct muon_inversion {
    * then need only have the side of muon_first_half(). */
   muon_stack copy;
   float copy_scale;
+  bool fixed_point; /* the large products may be, as in muon_product */
 } muon_inversion;
 
 /* Where the recursion cuts a side of n. */
@@ -238,7 +239,5 @@ muon_status muon_ns_set_steps(const muon_method_options *options, int32_t steps,
 /* Takes the iterates that the restarts need, for so many matrices each. They come last. */
 void muon_ns_place_iterates(muon_frame *frame, muon_pool *scratch, int64_t first, int64_t second);
 muon_status muon_ns_redo(const muon_frame *frame, int32_t flags);
-/* Runs only the recipe's last step, on `x`. */
-muon_status muon_ns_polish(const muon_frame *frame, muon_stack x);
 
 #endif

@@ -104,12 +104,6 @@ muon_status muon_ns_redo(const muon_frame *frame, int32_t flags) {
   return run(&unrounded);
 }
 
-muon_status muon_ns_polish(const muon_frame *frame, muon_stack x) {
-  muon_stack q;
-  MUON_TRY(run_segment(frame, x, frame->recipe->steps - 1, frame->recipe->steps, &q));
-  return muon_deliver(frame, q, 0, x, 0);
-}
-
 /* ---- Where to restart ----
  *
  * Rounding gives R eigenvalues down to about -NOISE, and every step multiplies those by a^2 or

@@ -14,23 +14,12 @@ double muon_fraction_gain(double s) { return muon_gain_of(&muon_fraction_constan
 
 /* Forms G, and from it Q. */
 static muon_status sum_fractions(const muon_frame *frame, const muon_fraction *f) {
-  const muon_stack g = frame->rational.gram, q = frame->rational.q;
-  const muon_stack t = frame->rational.inverse_factor;
-  muon_sum sum = {.terms = {{f->slope, g}}, .identity = f->constant};
-  MUON_TRY(muon_audited_gram(frame, g));
-  /* The largest term comes last, so that it is rounded once. */
-  for (int i = f->poles - 1; i >= 0; i--) {
-    const float bound = muon_frame_bound(frame, 2 / sqrtf(f->shifts[i]));
-    MUON_TRY(muon_inverse_cholesky(frame, (muon_inversion){g, MUON_FILL_SYMMETRIC, f->shifts[i],
-                                                           frame->rational.schur, t,
-                                                           .zeroed = i < f->poles - 1}));
-    MUON_TRY(muon_multiply(
-        frame, (muon_product){q, f->weights[i], muon_transposed(t), t, sum,
-                              i ? MUON_FILL_LOWER : MUON_FILL_SYMMETRIC, .a_fill = MUON_FILL_UPPER,
-                              .b_fill = MUON_FILL_LOWER, .a_bound = bound, .b_bound = bound}));
-    sum = muon_times(1, q);
-  }
-  return MUON_OK;
+  const muon_inverses inverses = {frame->rational.gram, frame->rational.q, f->poles,
+                                  f->weights,           f->shifts,         f->slope,
+                                  f->constant};
+  _Static_assert(MUON_MOST_POLES <= MUON_MAX_INVERSES, "a device takes them all at once");
+  MUON_TRY(muon_audited_gram(frame, inverses.g));
+  return muon_sum_inverses(frame, &inverses);
 }
 
 /* The same frame, with Newton-Schulz's four buffers in the memory of this method's. */

@@ -40,6 +40,9 @@ static float s_bound(const muon_frame *frame, const muon_inversion *v) {
   return t_bound(frame, v) > 0 ? most : 0;
 }
 
+/* A product of a smaller side gains less from fixed point than it spends on packing. */
+#define LEAST_FIXED_SIDE 96
+
 static muon_status factor(const muon_frame *frame, const muon_inversion *v, node at) {
   const int64_t n = at.s.rows;
   if (n <= muon_frame_algebra(frame)->leaf) return factor_leaf(frame, v, at);
@@ -59,15 +62,18 @@ static muon_status factor(const muon_frame *frame, const muon_inversion *v, node
   const muon_sum a22 = muon_times(1, muon_block(at.s, k, k, rest, rest));
   const float large = t_bound(frame, v);
   const float small = s_bound(frame, v);
+  const bool fixed = v->fixed_point && rest >= LEAST_FIXED_SIDE;
 
   MUON_TRY(factor(frame, v,
                   (node){muon_block(at.s, 0, 0, k, k), at.scratch,
                          outermost ? t11 : band_of(at.t, 0, k), band_of(at.copy, 0, k)}));
-  MUON_TRY(muon_multiply(frame, (muon_product){p, 1, t11, a12, .a_fill = MUON_FILL_LOWER,
-                                               .a_bound = large, .b_bound = small}));
+  MUON_TRY(muon_multiply(frame,
+                         (muon_product){p, 1, t11, a12, .a_fill = MUON_FILL_LOWER, .a_bound = large,
+                                        .b_bound = small, .fixed_point = fixed}));
   const muon_product both[2] = {
-      {schur, -1, pt, p, a22, v->fill, .a_bound = small, .b_bound = small},
-      {pt11, 1, pt, t11, .b_fill = MUON_FILL_LOWER, .a_bound = small, .b_bound = large}};
+      {schur, -1, pt, p, a22, v->fill, .a_bound = small, .b_bound = small, .fixed_point = fixed},
+      {pt11, 1, pt, t11, .b_fill = MUON_FILL_LOWER, .a_bound = small, .b_bound = large,
+       .fixed_point = fixed}};
   MUON_TRY(muon_multiply_both(frame, both));
   MUON_TRY(
       factor(frame, v, (node){schur, schur, band_of(at.t, k, rest), band_of(at.copy, k, rest)}));
@@ -75,6 +81,7 @@ static muon_status factor(const muon_frame *frame, const muon_inversion *v, node
   muon_product t21 = {muon_block(at.t, k, 0, rest, k), -1, muon_block(at.t, k, k, rest, rest),
                       pt11};
   t21.a_fill = MUON_FILL_LOWER;
+  t21.fixed_point = fixed;
   t21.a_bound = t21.b_bound = large;
   if (!v->copy.data) return muon_multiply(frame, t21);
   const muon_twin copy = {muon_block(at.copy, k, 0, rest, k), -v->copy_scale, {.owed_power = -1}};
@@ -89,6 +96,14 @@ muon_status muon_inverse_cholesky(const muon_frame *frame, muon_inversion v) {
   return factor(frame, &v, (node){v.s, v.scratch, v.t, v.copy});
 }
 
+/* Whether a pole can bear fixed point, whose noise of 1e-4 reaches the update `gain` times as
+ * large. That is weight / shift for noise in T, and weight / shift^1.5 for noise in G. The norm of
+ * all the noise then stays under about a third of the tolerance. */
+static bool bears_fixed_point(const muon_frame *frame, float gain) {
+  return frame->fixed_point && frame->n >= LEAST_FIXED_SIDE &&
+         fabsf(gain) <= 2500 * frame->recipe->tolerance;
+}
+
 muon_status muon_sum_inverses(const muon_frame *frame, const muon_inverses *v) {
   const muon_algebra *algebra = muon_frame_algebra(frame);
   if (algebra->sum_inverses && frame->n <= algebra->leaf)
@@ -98,13 +113,16 @@ muon_status muon_sum_inverses(const muon_frame *frame, const muon_inverses *v) {
   /* The largest term comes last, so that it is rounded once. */
   for (int i = v->count - 1; i >= 0; i--) {
     const float bound = muon_frame_bound(frame, 2 / sqrtf(v->shifts[i]));
-    MUON_TRY(muon_inverse_cholesky(frame, (muon_inversion){v->g, MUON_FILL_SYMMETRIC, v->shifts[i],
-                                                           frame->rational.schur, t,
-                                                           .zeroed = i < v->count - 1}));
+    const float gain = v->weights[i] / v->shifts[i];
+    const bool fixed = bears_fixed_point(frame, gain / sqrtf(v->shifts[i]));
+    MUON_TRY(muon_inverse_cholesky(
+        frame, (muon_inversion){v->g, MUON_FILL_SYMMETRIC, v->shifts[i], frame->rational.schur, t,
+                                .zeroed = i < v->count - 1, .fixed_point = fixed}));
     MUON_TRY(muon_multiply(
         frame, (muon_product){v->q, v->weights[i], muon_transposed(t), t, sum,
                               i ? MUON_FILL_LOWER : MUON_FILL_SYMMETRIC, .a_fill = MUON_FILL_UPPER,
-                              .b_fill = MUON_FILL_LOWER, .a_bound = bound, .b_bound = bound}));
+                              .b_fill = MUON_FILL_LOWER, .a_bound = bound, .b_bound = bound,
+                              .fixed_point = bears_fixed_point(frame, gain)}));
     sum = muon_times(1, v->q);
   }
   return MUON_OK;

@@ -406,8 +406,8 @@ int64_t muon_fixed_spare_bytes(int64_t side, int64_t length) {
 
 bool muon_fixed_suits(const muon_product *p) {
   /* With fewer terms, packing costs more than it saves. A strip must fit a worker's tiles. */
-  return muon_is_gram(p) || (p->a.cols > 32 && p->a.cols <= muon_min(p->d.rows, p->d.cols) &&
-                             packed_bytes(MUON_BLOCK_COLS, p->a.cols) <= MUON_WORKER_BYTES);
+  return muon_is_gram(p) ||
+         (p->a.cols > 32 && packed_bytes(MUON_BLOCK_COLS, p->a.cols) <= MUON_WORKER_BYTES);
 }
 
 muon_status muon_fixed_product(const muon_work *work, const muon_product *p, const muon_view *a,

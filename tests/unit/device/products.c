@@ -199,9 +199,9 @@ ON_HOST(cpu, products_in_fixed_point_match_float64) {
   for (int seed = 0; seed < 120; seed++) {
     random_seed(seed);
     muon_product p = random_product(device);
-    const int64_t side = muon_min(p.d.rows, p.d.cols);
-    if (p.a.type != MUON_F32 || p.a.cols > side) continue;
-    const muon_work work = fixed_point_work(device, side, muon_max(p.d.rows, p.d.cols));
+    if (p.a.type != MUON_F32) continue;
+    const int64_t side = muon_max(muon_min(p.d.rows, p.d.cols), p.a.cols);
+    const muon_work work = fixed_point_work(device, side, side);
     for (int i = 0; i < MUON_MAX_TERMS; i++)
       if (p.sum.terms[i].stack.type != MUON_F32) p.sum.terms[i].scale = 0;
     p.fixed_point = true;
