@@ -1,9 +1,9 @@
-"""Trains an example MoE with each method, with the delay and with AdamW, over three seeds.
+"""Trains an example MoE in several ways, and compares their validation losses.
 
-  python tests/bench/training.py c --plot docs/images/training.svg
-  python tests/bench/training.py mixtral
+  python tests/bench/training.py c methods --plot docs/images/training.svg
+  python tests/bench/training.py mixtral delay
 
-It fails if a method's mean validation loss is more than 0.01 above newton_schulz's.
+It fails if a method's or the default delay's mean loss is more than 0.01 above the first row's.
 """
 
 import argparse
@@ -17,25 +17,58 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[2]
-METHODS = ("newton_schulz", "gram_ns", "gram_rational", "streaming_power")
-DELAYED = "gram_rational, delayed"
-SEEDS = (1, 2, 3)
 MOST_ABOVE = 0.01
 SMOOTHING_STEPS = 10
+METHODS = ("newton_schulz", "gram_ns", "gram_rational", "streaming_power")
+ADAMW = {"adamw": True}
+# By suite: its seeds, the options of each row, and the rows that must keep up with the first.
+SUITES = {
+    "methods": (
+        (1, 2, 3),
+        {name: {"method": name} for name in METHODS} | {"adamw": ADAMW},
+        METHODS,
+    ),
+    # The delay's defaults were chosen on seeds 1 to 5.
+    "delay": ((6, 7, 8, 9, 10), {"no delay": {}, "delay": {"delay": True}}, ["delay"]),
+    "recipes": (
+        (1, 2, 3),
+        {
+            "default": {},
+            "floor 3.3e-4": {"floor": 3.3e-4, "tolerance": 0.01},
+            "floor 2.3e-5": {"floor": 2.3e-5, "tolerance": 0.01},
+            "NorMuon": {"normalize": "rows"},
+            "cautious decay": {"cautious": True},
+            "hyperball": {"hyperball": True, "lr": 0.02},
+            "bf16 momentum": {"momentum_dtype": "bfloat16"},
+        },
+        [],
+    ),
+}
+RULES = {
+    "normalize": "normuon",
+    "cautious": "cautious",
+    "hyperball": "hyperball",
+    "momentum_dtype": "bf16-momentum",
+}
 
 
-def train_c(name, seed, lr, steps):
+def train_c(options, seed, steps):
     """The training loss at each step, and the validation loss at the end."""
-    flags = ["--adamw"] if name == "adamw" else ["--method", name.partition(",")[0]]
-    flags += ["--delay"] * (name == DELAYED) + ["--seed", seed, "--lr", lr, "--steps", steps]
-    command = [ROOT / "build/bin/train-moe", "--print-every", 1, *flags]
-    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
-    output = subprocess.check_output(list(map(str, command)), text=True, env=one_thread)
+    command = [
+        ROOT / "build/bin/train-moe",
+        "--print-every=1",
+        f"--seed={seed}",
+        f"--steps={steps}",
+    ]
+    for key, value in options.items():
+        flag = "--" + key.replace("_", "-") + ("" if value is True else f"={value}")
+        command.append(f"--rule={RULES[key]}" if key in RULES else flag)
+    output = subprocess.check_output(command, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     curve = [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", output)]
     return curve, float(re.search(r"validation loss (\S+)", output)[1])
 
 
-def train_mixtral(name, seed, lr, steps):
+def train_mixtral(options, seed, steps):
     """Its matrices are 256 x 256 and up, from where the CPU uses bf16 products."""
     sys.path += [str(ROOT / "src/python"), str(ROOT / "launch/examples")]
     import torch
@@ -50,9 +83,9 @@ def train_mixtral(name, seed, lr, steps):
     text = torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, files))), dtype=torch.uint8)
     training, held_out = text.tensor_split([len(text) // 10 * 9])
     model = small_moe(hidden=256, width=256)
-    groups = muonshard.param_groups(model, {"*": "adamw"} if name == "adamw" else None)
-    method = "auto" if name == "adamw" else name.partition(",")[0]
-    optimizer = muonshard.Muon(groups, lr, method=method, delay=name == DELAYED, max_grad_norm=1)
+    options = options | {"momentum_dtype": getattr(torch, options.get("momentum_dtype", "float32"))}
+    groups = muonshard.param_groups(model, {"*": "adamw"} if options.pop("adamw", False) else None)
+    optimizer = muonshard.Muon(groups, max_grad_norm=1, **options)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 10, 1 - step / steps)
     )
@@ -98,22 +131,25 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", choices=MODELS)
+    parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--plot", type=Path, help="where to draw the curves")
     args = parser.parse_args()
     train, steps, muon_lr, adamw_lr = MODELS[args.model]
-    results, above = {}, {}
-    print(f"| Optimizer | {' | '.join(f'Seed {s}' for s in SEEDS)} | Mean | Above newton_schulz |")
-    for name in (*METHODS, DELAYED, "adamw"):
-        lr = adamw_lr if name == "adamw" else muon_lr
-        results[name] = [train(name, seed, lr, steps) for seed in SEEDS]
-        losses = [loss for _, loss in results[name]]
-        above[name] = np.mean(losses) - np.mean([loss for _, loss in results[METHODS[0]]])
-        cells = " | ".join(f"{loss:.3f}" for loss in (*losses, np.mean(losses)))
-        print(f"| {name} | {cells} | {above[name]:+.3f} |", flush=True)
+    seeds, rows, judged = SUITES[args.suite]
+    results, above, first = {}, {}, next(iter(rows))
+    print(f"| Optimizer | {' | '.join(f'Seed {s}' for s in seeds)} | Mean | Above {first} |")
+    for name, options in rows.items():
+        lr = adamw_lr if options is ADAMW else muon_lr
+        results[name] = [train({"lr": lr} | options, seed, steps) for seed in seeds]
+        losses = np.array([loss for _, loss in results[name]])
+        gaps = losses - [loss for _, loss in results[first]]
+        above[name], error = gaps.mean(), gaps.std(ddof=1) / np.sqrt(len(seeds))
+        cells = " | ".join(f"{loss:.3f}" for loss in (*losses, losses.mean()))
+        print(f"| {name} | {cells} | {above[name]:+.3f} ± {error:.3f} |", flush=True)
     if args.plot:
         plot(results, args.plot)
-    missed = [name for name in METHODS if not above[name] <= MOST_ABOVE]
-    print(f"more than {MOST_ABOVE} above newton_schulz: {', '.join(missed) or 'no method'}")
+    missed = [name for name in judged if not above[name] <= MOST_ABOVE]
+    print(f"more than {MOST_ABOVE} above {first}: {', '.join(missed) or 'none'}")
     return bool(missed)
 
 
