@@ -69,11 +69,15 @@ def test_the_second_moment_has_one_shape_wherever_it_lives(normalize, shape, geo
 
 
 @pytest.mark.parametrize("place", ["holders", "owners"])
-def test_deleting_the_second_moment_starts_it_afresh(place):
+@pytest.mark.parametrize("deleted", [True, False])
+def test_a_second_moment_that_is_deleted_or_has_other_lines_starts_afresh(place, deleted):
     weights = [zeros(4, 6), zeros(4, 6)]
     used, fresh = (bare([w], normalize="rows", momentum_on=place) for w in weights)
+    used.param_groups[0]["normalize"] = "rows" if deleted else "long_side"
     step(used, noise(0, 4, 2) @ noise(1, 2, 6))
-    del used.state[weights[0]]["second_moment"]
+    used.param_groups[0]["normalize"] = "rows"
+    if deleted:
+        del used.state[weights[0]]["second_moment"]
     weights[0].detach().zero_()
     for optimizer in (used, fresh):
         step(optimizer, noise(2, 4, 1) @ noise(3, 1, 6))

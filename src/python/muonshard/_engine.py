@@ -96,7 +96,7 @@ class Engine:
             self.device = _device_of(self.slots)
             self._check_apart()
             config = settings.config(self.device)
-        self._agree_on_placement(groups)
+        self._agree_on_placement(groups, old)
         with world.together():
             pieces = self._describe(groups)
         if settings.partial and world.trainers > 1:
@@ -129,14 +129,15 @@ class Engine:
         old.drop.detach()
         return old._serial, old.handle
 
-    def _agree_on_placement(self, groups: list[Group]) -> None:
+    def _agree_on_placement(self, groups: list[Group], old: "Engine | None") -> None:
         """One rank's state cap, or one stage's method, decides for all."""
         world, settings = self.world, self.settings
         mine = (
             settings.wants_owners(world.services),
             settings.momentum_on == "holders",
             options.keeps_state_on_owners(groups, settings.delay),
-            lines.any_cut(groups, settings.layouts),
+            # Second moments that have gone to the owners stay there.
+            lines.any_cut(groups, settings.layouts) or bool(old and old._cut),
             any(group["params"] for group in groups),
         )
         owners, holders, others, cut, any_params = map(
@@ -147,6 +148,7 @@ class Engine:
         if not any_params:
             raise ArgumentError("the optimizer has no parameters on any rank")
         self.holders = not owners
+        self._cut: bool = cut
         self.state_is_local = self.holders and not others and not cut
         for slot in self.slots if self.holders and not (settings.delay or cut) else ():
             slot.lines = lines.holding_of(slot, groups[slot.group])
@@ -342,6 +344,19 @@ class Engine:
             for piece, region in enumerate(slot.lines.regions, slot.first_piece):
                 call("second_moment_move", self.handle, piece, region.of_local(local).data_ptr())
             slot.lines_address = local.data_ptr()
+
+    def release_second_moments(self, groups: list[Group], state: entries.State) -> None:
+        """Before planning again. Those whose lines the groups have changed start afresh."""
+        for slot in self.matrices:
+            for piece, _ in enumerate(slot.lines.regions if slot.lines else (), slot.first_piece):
+                call("second_moment_move", self.handle, piece, None)
+            slot.lines_address = None
+        for group, (structure, params) in zip(groups, self._plan, strict=False):
+            before = dict(zip(options.STRUCTURE, structure, strict=True))
+            if any(group.get(key) != before[key] for key in (*options.GEOMETRY, "normalize")):
+                for entry in (state.get(param, {}) for param in params):
+                    for key in [key for key in entry if str(key).startswith(entries.SECOND_MOMENT)]:
+                        del entry[key]
 
     def owners_state_was_edited(self, state: entries.State) -> bool:
         """Whether the user has deleted or replaced a placeholder."""

@@ -276,6 +276,7 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
         replaced = self._hand_over_entries()
         if old is not None:
             state.send_edits(old, self.state)
+            old.release_second_moments(self.param_groups, self.state)
         self._engine = new = Engine(world, self.param_groups, self._settings, self._stateful, old)
         state.note_owner_keys(new)
         for param in replaced:
