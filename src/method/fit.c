@@ -7,7 +7,7 @@
 
 /* A looser form would leave the accuracy band. */
 #define MOST_TOLERANCE 0.1F
-/* Below this tolerance, the rounding of fp16 would be most of the error. */
+/* Below this tolerance, rounding to 16 bits would be most of the error. */
 #define LEAST_HALF_TOLERANCE 0.005F
 /* Of a tolerance, this much is left for the rounding of fp32. */
 #define SINGLE_ROUNDING 3e-4
@@ -220,6 +220,7 @@ static const fit *fit_for(request asked) {
   fit *f = &fits[oldest++ % REMEMBERED];
   *f = (fit){asked};
   if (!two_passes_in_halves(f) && !one_pass(f)) two_passes(f);
+  f->passes.fixed_point = asked.tolerance >= LEAST_HALF_TOLERANCE;
   fit_fallback(f);
   return f;
 }

@@ -67,6 +67,7 @@ typedef struct muon_passes {
   int32_t count;
   muon_fraction fractions[2]; /* for an X in fp32 */
   muon_halley halleys[2];     /* for an X in fp16 */
+  int32_t fixed_point;        /* the tolerance allows it; see muon_product */
 } muon_passes;
 
 #endif

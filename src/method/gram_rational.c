@@ -49,6 +49,7 @@ static muon_status run_fraction(const muon_frame *frame, const muon_fraction *f,
 
 static muon_status run_passes(muon_frame frame) {
   const muon_passes *passes = &frame.recipe->passes;
+  frame.fixed_point = frame.has_fixed_point && passes->fixed_point;
   for (int32_t i = 0; i < passes->count; i++) {
     const muon_stack *next = i + 1 < passes->count ? &frame.iterates[0] : NULL;
     MUON_TRY(frame.x.type == MUON_F16 ? muon_halley_run(&frame, &passes->halleys[i], next)
@@ -116,11 +117,12 @@ static muon_flops cost(const muon_recipe *recipe, double pass, double cube) {
   if (muon_halley_form(recipe)) return halley_cost(muon_halley_form(recipe), pass, cube);
   if (recipe->form == MUON_FORM_FRACTION)
     return (muon_flops){pass + MUON_POLES * cube, recipe->type == MUON_F32 ? 0 : pass};
+  const double half = recipe->device == MUON_DEVICE_CPU && passes->fixed_point ? pass : 0;
   muon_flops sum = {0};
   for (int32_t i = 0; i < passes->count; i++) {
     const muon_flops one = recipe->type == MUON_F16
                                ? halley_cost(&passes->halleys[i], pass, cube)
-                               : (muon_flops){pass + passes->fractions[i].poles * cube};
+                               : (muon_flops){pass + passes->fractions[i].poles * cube, half};
     sum.total += one.total;
     sum.half += one.half;
   }

@@ -70,10 +70,11 @@ Test(recipe, costs_follow_the_formulas) {
                 3 * alpha + 4,
                 3 * alpha + 10 / 3.0},
                {{.tolerance = 0.075F}, MUON_DEVICE_CUDA, 3 * alpha + 5, 3 * alpha + 13 / 3.0},
-               {{.floor = 0.01, .tolerance = 0.01F}, MUON_DEVICE_CPU, 3 * alpha + 3, 0},
-               {{.tolerance = 0.01F}, MUON_DEVICE_CPU, 6 * alpha + 2, 0},
-               {{.floor = 3.3e-4}, MUON_DEVICE_CPU, 6 * alpha + 2, 0},
-               {{.floor = 2.3e-5}, MUON_DEVICE_CPU, 6 * alpha + 4, 0},
+               {{.floor = 0.01, .tolerance = 0.01F}, MUON_DEVICE_CPU, 3 * alpha + 3, 3 * alpha},
+               {{.tolerance = 0.01F}, MUON_DEVICE_CPU, 6 * alpha + 2, 6 * alpha},
+               {{.floor = 3.3e-4}, MUON_DEVICE_CPU, 6 * alpha + 2, 6 * alpha},
+               {{.floor = 2.3e-5}, MUON_DEVICE_CPU, 6 * alpha + 4, 6 * alpha},
+               {{.tolerance = 0.001F}, MUON_DEVICE_CPU, 6 * alpha + 3, 0},
                {{.floor = 3.3e-4}, MUON_DEVICE_CUDA, 6 * alpha + 5, 6 * alpha + 13 / 3.0},
                {{.floor = 2.3e-5}, MUON_DEVICE_CUDA, 6 * alpha + 6, 6 * alpha + 14 / 3.0}};
   for (int64_t i = 0; i < COUNT_OF(costs); i++) {
