@@ -126,7 +126,7 @@ static muon_status set_out(muon_stepper *s) {
   muon_exchange_rewind(&s->matrices, gathered ? MUON_GATHER_INPUTS : MUON_GATHER_ALL);
   MUON_TRY(muon_queue_clear(queue, s->workspace.moving,
                             plan->matrices.unit_count * (int64_t)sizeof(int32_t)));
-  return plan->gather_first ? gather_all(s) : muon_gather(&s->matrices, 0);
+  return plan->gather_first && !s->decision.delays ? gather_all(s) : muon_gather(&s->matrices, 0);
 }
 
 static muon_status apply_all(muon_stepper *s) {
@@ -143,6 +143,11 @@ static muon_status run_rounds(muon_stepper *s) {
   const int32_t rounds = plan->matrices.rounds;
   if (s->decision.delays) {
     MUON_TRY(muon_delay_take_back(&s->decision));
+    /* Both directions go by turns, so that neither side idles while the other copies. */
+    for (int32_t round = 0; round < rounds; round++) {
+      MUON_TRY(muon_scatter(&s->matrices, round + 1, 0));
+      MUON_TRY(muon_gather(&s->matrices, round + 1));
+    }
     MUON_TRY(apply_all(s));
   }
   for (int32_t round = 0; round <= rounds; round++) {

@@ -11,6 +11,7 @@ from ._optimizer import Muon
 from ._orthogonalize import orthogonalize
 from ._preemption import Preemption
 from ._qk_clip import QKClip
+from ._rebalance import Balance
 from .models import (
     ParamGroups,
     QKLayer,
@@ -24,6 +25,7 @@ from .models import (
 __version__ = version()
 __all__ = [
     "ArgumentError",
+    "Balance",
     "Error",
     "Local",
     "Muon",
