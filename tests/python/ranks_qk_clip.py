@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import muonshard
 from attention import Attention, backward, model_of, muon, scaled, stacked, tokens, weights
 from layouts import data_rank, parallelize
-from moe import alone
+from moe import alone, laid_out_like
 from support import near, same
 
 
@@ -57,6 +57,22 @@ def check_fsdp2_is_not_taken_for_a_share_of_the_heads():
     clip.record(attention, logit, first_head=3 - dist.get_rank())
     optimizer.step()
     assert stacked(clip).tolist() == [[3, 2, 1, 0]]
+
+
+def check_a_model_from_the_meta_device_that_stays_unsharded_after_backward():
+    start = Attention()
+    mesh = init_device_mesh(start.wq.weight.device.type, (4,))
+    attention = fully_shard(Attention().to("meta"), mesh=mesh)
+    optimizer = muon(attention)
+    muonshard.QKClip(attention, optimizer)
+    attention.to_empty(device=mesh.device_type).set_reshard_after_backward(False)
+    for param, value in zip(attention.parameters(), weights(start), strict=True):
+        param.detach().copy_(laid_out_like(param, value))
+    attention([100 * dist.get_rank(), 0, 0, 0]).backward()
+    optimizer.step()
+    attention.reshard()
+    for actual, wanted in zip(weights(attention), scaled(start, 1 / 3, 1), strict=True):
+        near(actual, wanted, 1e-6)
 
 
 def check_ranks_that_have_run_out_of_inputs_clip_too():

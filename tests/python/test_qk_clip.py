@@ -293,6 +293,7 @@ def test_what_cannot_be_clipped_is_refused_by_name():
 
     lora = peft.get_peft_model(model_of("llama"), peft.LoraConfig(target_modules=["q_proj"]))
     refused("layers.0.self_attn: its queries or keys have an adapter", lora)
+    refused("have an adapter", lora, layers={"*.self_attn": lambda a: QKLayer(4, a.q_proj, [])})
     refused("MultiheadAttention does not show", nn.Sequential(nn.MultiheadAttention(8, 2)))
     refused("finds no attention in Linear", nn.Linear(4, 4))
     attention = Attention()

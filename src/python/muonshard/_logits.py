@@ -182,6 +182,7 @@ def _first_keys(query: torch.Tensor, options: dict[str, Any]) -> torch.Tensor | 
 def _measured(
     attend: Callable[..., Any],
     implementation: str | None,
+    /,
     module: nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,

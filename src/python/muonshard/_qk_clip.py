@@ -94,6 +94,14 @@ def _own_heads(holding: Holding, dim: int, heads: int, fsdp: bool) -> tuple[int,
     return count * (holding.mesh.get_coordinate() or [0] * holding.mesh.ndim)[axes[-1]], count
 
 
+def _adapters(layer: _Layer) -> Iterator[torch.Tensor]:
+    """The parameters that wrappers or submodules add to the layer's projections."""
+    sources = {bare(t.rows.source) for t in layer.targets if isinstance(t.rows.source, nn.Module)}
+    for module in layer.module.modules():
+        if bare(module) in sources:
+            yield from set(module.parameters()) - set(bare(module).parameters(recurse=False))
+
+
 def _library_rows(target: _Target, slot: Slot) -> Iterator[QkRows]:
     rows, axis = target.rows, slot.order.index(target.dim) if slot.order else target.dim
     for piece, view in slot.views(slot.weight()):
@@ -243,15 +251,7 @@ class QKClip:
     def _is_clipped(layer: _Layer, members: _Members) -> bool:
         """Frozen weights stay as they are. Scaling only some would give the wrong logits."""
         params = [target.param for target in layer.targets]
-        sources = [target.rows.source for target in layer.targets]
-        adapters = (
-            param
-            for module in layer.module.modules()
-            if any(bare(module) is source for source in sources)
-            for param in module.parameters()
-            if all(param is not own for own in params)
-        )
-        if any(map(is_trained, adapters)):
+        if any(map(is_trained, _adapters(layer))):
             problem = "its queries or keys have an adapter"
         elif not any(map(is_trained, params)):
             return False

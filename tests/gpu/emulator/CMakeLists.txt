@@ -70,7 +70,7 @@ foreach(width 64 192)
 endforeach()
 add_emulated_test(steps 1 ${prefix}/bin/test-gpu --jobs 1 --filter steps/*)
 add_emulated_test(startup 1 ${prefix}/bin/test-startup --jobs 1)
-add_emulated_test(holders 0 ${PROJECT_SOURCE_DIR}/launch/local-mpirun -n 2 ${prefix}/bin/test-ranks --device cuda holders replan)
+add_emulated_test(holders 0 ${PROJECT_SOURCE_DIR}/launch/local-mpirun -n 2 ${prefix}/bin/test-ranks --device cuda holders replan qk-clip)
 add_emulated_test(gpu-check 0 tests/gpu/rehearsal ${prefix}/bin)
 
 # The example calls the CUDA runtime itself, so it is linked anew.
