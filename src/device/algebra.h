@@ -34,9 +34,10 @@ typedef struct muon_job {
   uint64_t momentum_key;
   float *state;     /* muon_recipe_state_floats() of them; NULL: start afresh and keep nothing */
   muon_view update; /* output; the optimizer passes dense fp16 */
-  /* Where muon_recipe_can_apply() allows, either all jobs of a batch have a weight or none has. The
-   * batch then takes the step itself, weight = decay weight + rate update, and `update` is only
-   * scratch. The weight is fp32, in rows that each start at a multiple of 16 bytes. */
+  /* On the CPU, and where muon_recipe_can_apply() allows, either all jobs of a batch have a weight
+   * or none has. The batch then takes the step itself, weight = decay weight + rate update, and
+   * `update` is only scratch. The weight is fp32. On a GPU its rows each start at a multiple of 16
+   * bytes. */
   muon_view weight;
   float decay;
   float rate;

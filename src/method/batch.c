@@ -123,10 +123,17 @@ static muon_status run_task(muon_device *worker, int32_t slot, int64_t task, voi
   muon_frame frame;
   muon_frame_place(worker, batch->recipe, tasks->type, 1, NULL, scratch, &frame);
   for (int64_t i = first; i < muon_min(first + tasks->matrices_per_task, batch->count); i++) {
+    const muon_view weight = batch->jobs[i].weight;
+    muon_job job = batch->jobs[i];
+    /* An update that is only scratch goes where the thread's last one was, which is in the cache.
+     * The weight then takes the step by the same pass as it would later, and gets the same bits. */
+    if (weight.data) job.update = batch->jobs[slot].update;
+    job.weight.data = NULL;
     bool redone = false;
-    frame.work.jobs = &batch->jobs[i];
+    frame.work.jobs = &job;
     frame.redone = &redone;
     MUON_TRY(run_alone(&frame, scratch, &batch->flags[i]));
+    if (weight.data) MUON_TRY(blend(&frame, weight, job.decay, job.rate, job.update));
   }
   return MUON_OK;
 }

@@ -89,9 +89,12 @@ static void take_shortcut(const muon_rounds *rounds, int32_t index, const muon_m
   void *held = rounds->workspace->held_updates[unit->direct_piece];
   if (state->plan->delay || piece->shard->holder_count > 1 || step->cautious) return;
   if (!held && !normalization) {
-    /* This one changes the last bits, so a first step that is recorded unasked takes it too. */
-    if (!rounds->recorder->asked && muon_recipe_can_apply(recipe) &&
-        fits_cublas(&weight, recipe->cols))
+    /* On a GPU this changes the last bits, so a first step that is recorded unasked takes it too.
+     */
+    if (recipe->device == MUON_DEVICE_CPU
+            ? !rounds->recorder->on && weight.type == MUON_F32
+            : !rounds->recorder->asked && muon_recipe_can_apply(recipe) &&
+                  fits_cublas(&weight, recipe->cols))
       job->weight = weight;
   } else if (!rounds->recorder->on && (held ? !normalization : weight.type == MUON_F32)) {
     if (held) job->update = view_in(&piece->box, unit, &(muon_tensor){held}, MUON_F16);

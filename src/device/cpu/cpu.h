@@ -188,7 +188,8 @@ typedef struct muon_epilogue {
 /* Completes an area that a kernel has stored, and whose sum of squares it has found. */
 void muon_epilogue_complete(muon_epilogue *out, muon_rectangle area, float squares);
 
-/* Computes an area that starts at multiples of 48. `b` has dense rows. */
+/* Computes an area that starts at multiples of 48. `b` has dense rows, and begins at the area's
+ * first column. */
 void muon_direct_product(const muon_product *product, const muon_view *a, const muon_view *b,
                          muon_epilogue *out, muon_rectangle area);
 

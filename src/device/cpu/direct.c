@@ -32,7 +32,7 @@ MUON_UNROLLED void multiply_block(const muon_product *p, const muon_view *a, con
     rows[i] = (const float *)a->data + (row + muon_min(i, at.rows - 1)) * a->row_stride;
     MUON_EACH_VECTOR(v, vectors) { sums[i][v] = _mm512_setzero_ps(); }
   }
-  const float *right = (const float *)b->data + col;
+  const float *right = b->data;
   /* The vectors of a lower triangular b begin one after another. */
   MUON_EACH_VECTOR(v, vectors) {
     const bool last = v + 1 == vectors;
@@ -49,11 +49,12 @@ MUON_AVX512 void muon_direct_product(const muon_product *p, const muon_view *a, 
                                      muon_epilogue *out, muon_rectangle area) {
   __m512 squares = _mm512_setzero_ps();
   for (int64_t col = area.col; col < area.col + area.cols; col += MUON_BLOCK_COLS) {
+    const muon_view right = {(float *)b->data + (col - area.col), MUON_F32, b->row_stride, 1};
     for (int64_t row = area.row; row < area.row + area.rows; row += MUON_BLOCK_ROWS) {
       const int64_t vectors = muon_block_vectors(out, row, col);
-      if (vectors == 3) multiply_block(p, a, b, out, row, col, 3, &squares);
-      if (vectors == 2) multiply_block(p, a, b, out, row, col, 2, &squares);
-      if (vectors == 1) multiply_block(p, a, b, out, row, col, 1, &squares);
+      if (vectors == 3) multiply_block(p, a, &right, out, row, col, 3, &squares);
+      if (vectors == 2) multiply_block(p, a, &right, out, row, col, 2, &squares);
+      if (vectors == 1) multiply_block(p, a, &right, out, row, col, 1, &squares);
     }
   }
   muon_epilogue_complete(out, area, _mm512_reduce_add_ps(squares));

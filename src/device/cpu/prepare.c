@@ -7,17 +7,24 @@
 #define MAX_BANDS 256
 #define BAND_ELEMENTS 32768
 
+/* Up to this length, rows are too short to pay for a run each. */
+#define SHORT_ROW 128
+
+typedef struct band_result {
+  double squares;
+  bool active; /* some g is not zero */
+} band_result;
+
 typedef struct pass {
   const muon_job *job;
   muon_view x;
   int64_t rows;
   int64_t cols;
   int64_t band_rows;
+  band_result *results;
   bool advance;
   bool storing;
   muon_factor factor;
-  double squares[MAX_BANDS];
-  bool active[MAX_BANDS]; /* some g is not zero */
 } pass;
 
 /* Returns whether any g is not zero. `index` is the first element's in the matrix. */
@@ -39,54 +46,91 @@ MUON_VECTORIZED static bool form(const muon_job *job, const float *restrict grad
   return any << 1;
 }
 
-MUON_VECTORIZED static void scale(float *x, muon_factor factor, int64_t count) {
-  for (int64_t i = 0; i < count; i++) x[i] = muon_scaled(x[i], factor);
+MUON_VECTORIZED static void scale(float *x, int64_t rows, int64_t cols, int64_t ld,
+                                  muon_factor factor) {
+  if (ld == cols) cols *= rows, rows = 1;
+  for (int64_t row = 0; row < rows; row++, x += ld) {
+    for (int64_t i = 0; i < cols; i++) x[i] = muon_scaled(x[i], factor);
+  }
+}
+
+/* Here a run is part of a row, or several whole ones. These are as in runs.c. */
+
+static bool is_one_line(const muon_view *view, muon_rectangle run) {
+  return run.rows == 1 || view->row_stride == run.cols * view->col_stride;
+}
+
+static const float *load(const muon_view *view, muon_rectangle run, float *buffer) {
+  if (is_one_line(view, run))
+    return muon_run_load(view, run.row, run.col, run.rows * run.cols, buffer);
+  for (int64_t i = 0; i < run.rows; i++) {
+    float *to = buffer + i * run.cols;
+    const float *values = muon_run_load(view, run.row + i, run.col, run.cols, to);
+    if (values != to) memcpy(to, values, (size_t)run.cols * sizeof *to);
+  }
+  return buffer;
+}
+
+static void store(const muon_view *view, muon_rectangle run, const float *values) {
+  if (is_one_line(view, run)) run.cols *= run.rows, run.rows = 1;
+  for (int64_t i = 0; i < run.rows; i++)
+    muon_run_store(view, run.row + i, run.col, run.cols, values + i * run.cols);
+}
+
+/* Returns whether any g is not zero. */
+static bool visit_run(const pass *p, muon_rectangle run, muon_squares *squares) {
+  static const float zeros[MUON_RUN];
+  _Alignas(64) float buffers[3][MUON_RUN];
+  const muon_job *job = p->job;
+  const muon_view kept = muon_job_momentum(job, p->cols);
+  const int64_t count = run.rows * run.cols;
+  const float *gradient = job->gradient.data ? load(&job->gradient, run, buffers[0]) : zeros;
+  float *momentum = kept.data ? (float *)load(&kept, run, buffers[1]) : NULL;
+  float *x =
+      is_one_line(&p->x, run) ? muon_run_target(&p->x, run.row, run.col, buffers[2]) : buffers[2];
+  const bool active =
+      form(job, gradient, momentum, p->advance, run.row * p->cols + run.col, count, x);
+  if (momentum == buffers[1] && p->advance) store(&kept, run, momentum);
+  if (p->storing) {
+    scale(x, 1, count, count, p->factor);
+  } else {
+    muon_squares_add(squares, x, count);
+  }
+  if (x == buffers[2] && (p->storing || p->x.type == MUON_F32)) store(&p->x, run, x);
+  return active;
 }
 
 static muon_status run_band(muon_cpu *worker, int64_t band, void *context) {
   (void)worker;
-  static const float zeros[MUON_RUN];
-  _Alignas(64) float buffer[MUON_RUN];
-  _Alignas(64) float x[MUON_RUN];
-  _Alignas(64) float strided[MUON_RUN];
-  pass *p = context;
-  const muon_job *job = p->job;
-  const muon_view kept = muon_job_momentum(job, p->cols);
+  const pass *p = context;
+  const int64_t first = band * p->band_rows, end = muon_min(p->rows, first + p->band_rows);
+  if (p->storing && p->x.type == MUON_F32 && p->x.col_stride == 1) {
+    scale(muon_view_at(&p->x, first, 0), end - first, p->cols, p->x.row_stride, p->factor);
+    return MUON_OK;
+  }
+  const int64_t run_rows = p->cols <= SHORT_ROW ? MUON_RUN / p->cols : 1;
   muon_squares squares = {0};
   bool active = false;
-  const int64_t end = muon_min(p->rows, (band + 1) * p->band_rows);
-  for (int64_t row = band * p->band_rows; row < end; row++) {
+  for (int64_t row = first; row < end; row += run_rows) {
     for (int64_t col = 0; col < p->cols; col += MUON_RUN) {
-      const int64_t count = muon_min(MUON_RUN, p->cols - col);
-      float *out = muon_run_target(&p->x, row, col, x);
-      if (!p->storing || out == x) {
-        const float *gradient =
-            job->gradient.data ? muon_run_load(&job->gradient, row, col, count, buffer) : zeros;
-        float *momentum =
-            kept.data ? (float *)muon_run_load(&kept, row, col, count, strided) : NULL;
-        active |= form(job, gradient, momentum, p->advance, row * p->cols + col, count, out);
-        if (momentum && p->advance) muon_run_store(&kept, row, col, count, momentum);
-      }
-      if (p->storing) {
-        scale(out, p->factor, count);
-        muon_run_store(&p->x, row, col, count, out);
-      } else {
-        muon_squares_add(&squares, out, count);
-      }
+      const muon_rectangle run = {row, col, muon_min(run_rows, end - row),
+                                  muon_min(MUON_RUN, p->cols - col)};
+      active |= visit_run(p, run, &squares);
     }
   }
-  p->squares[band] = muon_squares_total(&squares);
-  p->active[band] = active;
+  p->results[band] = (band_result){muon_squares_total(&squares), active};
   return MUON_OK;
 }
 
 static muon_status prepare_one(const muon_work *work, int64_t matrix, const muon_stack *x,
                                float norm, bool advance) {
+  band_result results[MAX_BANDS];
   pass p = {.job = &work->jobs[matrix],
             .x = muon_stack_view(x, matrix),
             .rows = x->rows,
             .cols = x->cols,
             .band_rows = muon_max(BAND_ELEMENTS / x->cols, muon_ceil_div(x->rows, MAX_BANDS)),
+            .results = results,
             .advance = advance};
   /* An idle expert's momentum would otherwise decay to a subnormal and stay there. */
   const muon_loop loop = {.count = muon_ceil_div(p.rows, p.band_rows),
@@ -99,8 +143,8 @@ static muon_status prepare_one(const muon_work *work, int64_t matrix, const muon
   double squares = 0;
   bool active = false;
   for (int64_t band = 0; band < loop.count; band++) {
-    squares += p.squares[band];
-    active |= p.job->moving ? *p.job->moving : p.active[band];
+    squares += results[band].squares;
+    active |= p.job->moving ? *p.job->moving : results[band].active;
   }
   if (squares == 0) muon_cpu_flag(work, matrix, MUON_FLAG_ZERO);
   if (!isfinite(squares)) muon_cpu_flag(work, matrix, MUON_FLAG_BAD_INPUT);

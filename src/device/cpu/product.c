@@ -18,7 +18,7 @@ static bool is_single(const muon_work *work, const muon_product *p) {
 }
 
 static bool suits_direct(const muon_product *p) {
-  return !p->b.transposed && !p->long_sum && p->a.cols <= MOST_DIRECT_TERMS;
+  return !p->long_sum && p->a.cols <= MOST_DIRECT_TERMS;
 }
 
 static void describe_output(const muon_work *work, int64_t matrix, const muon_product *p,
@@ -61,13 +61,20 @@ typedef struct direct_job {
 } direct_job;
 
 static muon_status direct_task(muon_cpu *worker, int64_t index, void *context) {
-  (void)worker;
   direct_job *job = context;
   const int64_t row = index / job->across * DIRECT_TILE, col = index % job->across * DIRECT_TILE;
   const muon_rectangle tile = {row, col, muon_min(DIRECT_TILE, job->out.rows - row),
                                muon_min(DIRECT_TILE, job->out.cols - col)};
-  if (!job->out.lower || col <= row)
-    muon_direct_product(job->product, &job->a, &job->b, &job->out, tile);
+  if (job->out.lower && col > row) return MUON_OK;
+  muon_view b = job->b;
+  b.data = muon_view_at(&b, 0, col);
+  if (b.col_stride != 1) {
+    _Static_assert(MOST_DIRECT_TERMS * (DIRECT_TILE + 16) <= 2 * MUON_TILE * MUON_TILE, "it fits");
+    const int64_t ld = (muon_ceil_div(tile.cols, 16) | 1) * 16;
+    muon_transpose(b.data, b.col_stride, tile.cols, job->product->a.cols, worker->tiles, ld);
+    b = (muon_view){worker->tiles, MUON_F32, ld, 1};
+  }
+  muon_direct_product(job->product, &job->a, &b, &job->out, tile);
   return MUON_OK;
 }
 

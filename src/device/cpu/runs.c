@@ -110,7 +110,10 @@ void muon_squares_add(muon_squares *squares, const float *values, int64_t count)
 }
 
 double muon_squares_total(const muon_squares *squares) {
-  double total = 0;
-  for (int i = 0; i < MUON_LANES; i++) total += squares->lanes[i];
-  return total;
+  enum { WAYS = 8 }; /* sums that do not wait for each other */
+  double s[WAYS] = {0};
+  for (int i = 0; i < MUON_LANES; i += WAYS) {
+    for (int way = 0; way < WAYS; way++) s[way] += squares->lanes[i + way];
+  }
+  return ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
 }
