@@ -235,6 +235,11 @@ muon_status muon_setup_link(muon_setup *setup) {
     engine->queue.device->interlude = world->mpi->progress;
     engine->queue.device->interlude_context = world->bare_link.context;
   }
+  /* A trainer on the CPU would gain nothing: its own core does the copying either way. */
+  if (engine->plan.early && engine->plan.delay && !engine->settings.mixed &&
+      engine->settings.transport == MUON_TRANSPORT_STAGED &&
+      engine->settings.device != MUON_DEVICE_CPU)
+    MUON_TRY(muon_prefetch_open(&engine->stepper.prefetch, &engine->stepper.matrices));
   if (engine->settings.transport == MUON_TRANSPORT_AUTO ||
       engine->queue.device->kind == MUON_DEVICE_CPU) {
     engine->link_kind = MUON_LINK_HOST;

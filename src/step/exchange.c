@@ -343,6 +343,12 @@ muon_status muon_scatter(muon_exchange *exchange, int32_t sent, int32_t applied)
   return MUON_OK;
 }
 
+muon_status muon_scatter_post_all(muon_exchange *exchange) {
+  while (exchange->flows[MUON_SCATTER].posted.round < exchange->route->rounds)
+    MUON_TRY(post(exchange, MUON_SCATTER));
+  return MUON_OK;
+}
+
 static bool is_handed_over(const muon_exchange *exchange, int32_t round) {
   const muon_route *route = exchange->route;
   for (muon_side side = MUON_HOLDER; side <= MUON_OWNER; side++) {

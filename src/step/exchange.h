@@ -39,5 +39,7 @@ muon_status muon_gather(muon_exchange *exchange, int32_t rounds);
 muon_status muon_gather_handed_over(muon_exchange *exchange);
 /* Has the results of `sent` rounds on their way, and those of `applied` rounds at their holders. */
 muon_status muon_scatter(muon_exchange *exchange, int32_t sent, int32_t applied);
+/* Posts every transfer of the scatter and finishes none, for a link that only notes them. */
+muon_status muon_scatter_post_all(muon_exchange *exchange);
 
 #endif

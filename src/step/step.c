@@ -27,6 +27,7 @@ muon_status muon_stepper_create(muon_state *state, const muon_link *link, muon_t
 
 void muon_stepper_destroy(muon_stepper *s) {
   if (!s->state) return;
+  muon_prefetch_close(&s->prefetch);
   muon_relay_close(&s->relay, s->state->channel.world);
   muon_hyperball_destroy(&s->hyperball);
   muon_recorder_destroy(&s->recorder);
@@ -51,6 +52,7 @@ static muon_status close_step(muon_stepper *s, muon_status status) {
   muon_exchange_rewind(&s->passive, MUON_GATHER_GRADIENTS);
   muon_phase_enter(s->timeline, MUON_PHASE_COUNT);
   s->stage = MUON_STEP_NONE;
+  s->prefetch.started = false;
   s->state->channel.world->stepping = 0;
   s->state->channel.world->watch.in_step = false;
   return status;
@@ -143,6 +145,7 @@ static muon_status run_rounds(muon_stepper *s) {
   const int32_t rounds = plan->matrices.rounds;
   if (s->decision.delays) {
     MUON_TRY(muon_delay_take_back(&s->decision));
+    MUON_TRY(muon_prefetch_use(&s->prefetch));
     /* Both directions go by turns, so that neither side idles while the other copies. */
     for (int32_t round = 0; round < rounds; round++) {
       MUON_TRY(muon_scatter(&s->matrices, round + 1, 0));
@@ -187,10 +190,16 @@ static muon_status end(muon_stepper *s) {
   return MUON_OK;
 }
 
+/* What travels before the verdict. Without `block`, a trainer waits for no other rank. */
+static muon_status exchange_early(muon_stepper *s, bool block) {
+  MUON_TRY(muon_prefetch_advance(&s->prefetch, &s->decision, block));
+  return block ? gather_all(s) : muon_gather_handed_over(&s->matrices);
+}
+
 static muon_status serve(muon_stepper *s, const muon_bytes *summary) {
   MUON_TRY(fault(s, muon_queue_resume(s->state->queue)));
   if (s->state->plan->early) {
-    MUON_TRY(fault(s, gather_all(s)));
+    MUON_TRY(fault(s, exchange_early(s, true)));
     s->decision.payload.size = 0;
     MUON_TRY(muon_decision_agree(&s->decision, MUON_OK));
     summary = &s->decision.payload;
@@ -241,7 +250,7 @@ muon_status muon_stepper_hand_over(muon_stepper *s, int64_t piece, const muon_te
 
   muon_status status = announce(s, false);
   if (status == MUON_OK && s->stage == MUON_STEP_GATHERING)
-    status = fault(s, muon_gather_handed_over(&s->matrices));
+    status = fault(s, exchange_early(s, false));
   muon_phase_enter(s->timeline, MUON_PHASE_COUNT);
   return status == MUON_OK ? status : close_step(s, status);
 }
@@ -251,7 +260,7 @@ static muon_status finish_early_gather(muon_stepper *s) {
   char cause[MUON_ERROR_BYTES];
   snprintf(cause, sizeof cause, "%s", muon_last_error());
   MUON_TRY(announce(s, true));
-  MUON_TRY(fault(s, gather_all(s)));
+  MUON_TRY(fault(s, exchange_early(s, true)));
   muon_error_set("%s", cause);
   return MUON_OK;
 }

@@ -10,6 +10,7 @@
 
 #include "step/exchange.h"
 #include "step/hyperball.h"
+#include "step/prefetch.h"
 #include "step/replicas.h"
 #include "step/rounds.h"
 
@@ -24,6 +25,7 @@ typedef struct muon_stepper {
   muon_recorder recorder;
   muon_hyperball hyperball;
   muon_relay relay;
+  muon_prefetch prefetch; /* opened with the link, if at all */
   enum { MUON_STEP_NONE, MUON_STEP_ANNOUNCED, MUON_STEP_GATHERING, MUON_STEP_OPEN } stage;
 } muon_stepper;
 

@@ -65,6 +65,44 @@ static void a_gradient_handed_over_is_final(const test_rig *rig) {
   model_destroy(m);
 }
 
+/* Step 2 is skipped and step 4 has no gradient, which outdates the updates that came ahead. */
+static void take_delayed_step(model *m, int step) {
+  const int64_t elements = parameter_elements(&m->pieces[0].parameter);
+  float *gradient = random_values((uint64_t)step, elements, MUON_F32);
+  if (step == 2) gradient[0] = NAN;
+  model_set_gradient(m, 0, step == 4 ? NULL : gradient);
+  free(gradient);
+  if (m->config.early && step != 4) OK(hand_over(m, 0));
+  const muon_step_args args = model_args(m);
+  OK(muon_step_begin(m->optimizer, &args, NULL));
+  const int64_t ahead = muon_stats_get(m->optimizer).received_bytes;
+  OK(muon_step_end(m->optimizer));
+  const bool fetches = m->config.early && m->rig->services && m->config.device != MUON_DEVICE_CPU;
+  EXPECT(!fetches || step != 3 || muon_stats_get(m->optimizer).received_bytes == ahead,
+         "updates arrived after the verdict");
+}
+
+static void updates_that_travel_during_the_pass_change_no_bit(const test_rig *rig) {
+  model *pair[2];
+  for (int early = 0; early < 2; early++) {
+    model *m = pair[early] = model_create(rig);
+    model_add_chunk(m, (muon_parameter){"e", 3, {12, 16, 40}}, 1);
+    m->config.transport = MUON_TRANSPORT_STAGED;
+    m->config.early = early;
+    m->config.delay = true;
+    m->config.delay_after = 0;
+    m->config.workspace_bytes = 1 << 16; /* for several rounds */
+    OK(model_start(m));
+    for (int step = 0; step < 7; step++) take_delayed_step(m, step);
+  }
+  const muon_stats totals = model_totals(pair[1]);
+  EXPECT(totals.sent_bytes == totals.received_bytes, "the bytes do not add up");
+  float expected[12 * 16 * 40];
+  buffer_read(rig, &pair[0]->weights[0], pair[0]->pieces[0].parameter.shape, expected);
+  EXPECT_WEIGHT(pair[1], 0, expected, 0);
+  for (int early = 0; early < 2; early++) model_destroy(pair[early]);
+}
+
 static double mean(const float *values, int64_t count) {
   double sum = 0;
   for (int64_t i = 0; i < count; i++) sum += values[i];
@@ -177,6 +215,7 @@ static void a_delayed_update_past_fp16_is_refused(const test_rig *rig) {
 
 const test option_tests[] = {TEST(one_trainer_can_skip_the_step_with_no_other_arguments, 1),
                              TEST(a_delayed_update_past_fp16_is_refused, 1),
+                             TEST(updates_that_travel_during_the_pass_change_no_bit, 1),
                              TEST(a_delayed_update_lands_with_the_next_step, 1),
                              TEST(a_nan_in_the_last_gradient_handed_over_skips_the_step, 1),
                              TEST(a_gradient_handed_over_is_final, 1),
