@@ -2,7 +2,8 @@
 
   torchrun --nproc-per-node 4 ranks.py DIRECTORY DEVICE MODULE...
 
-Each rank appends the names of the checks that it passed to DIRECTORY/passed.RANK.
+Each rank appends the names of the checks that it passed to DIRECTORY/passed.RANK. One that
+calls pytest.skip() counts too, and leaves its reason in DIRECTORY/skipped.NAME.
 """
 
 import functools
@@ -11,6 +12,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -58,7 +60,10 @@ def main(directory, device, *modules):
     for module in modules:
         for name, check in checks_of(module).items():
             if only in name:
-                check()
+                try:
+                    check()
+                except pytest.skip.Exception as skip:
+                    Path(directory, f"skipped.{name}").write_text(str(skip))
                 dist.barrier()
                 with Path(directory, f"passed.{ranks.rank}").open("a") as file:
                     print(name, file=file)

@@ -86,6 +86,7 @@ def test_state_spaces_and_grouped_projections():
 
 def test_fused_weights_of_torchtitans_gated_delta_net():
     """In a process of its own, since the imports of these models need stubs."""
+    zoo.needs_torchtitan()
     output = output_of([sys.executable, "-m", "sweep", "torchtitan", "qwen3_5/debugmodel"])
     assert "1 families" in output
 

@@ -62,6 +62,7 @@ def outcome(tmp_path_factory):
             status,
             output,
             [n for n in passed[0] if all(n in p for p in passed)] if passed else [],
+            directory,
         )
 
     return launched
@@ -69,7 +70,9 @@ def outcome(tmp_path_factory):
 
 @pytest.mark.parametrize(("launch", "name"), CHECKS, ids=map("-".join, CHECKS))
 def test_check(outcome, device, launch, name):
-    _, output, passed = outcome(launch, device)
+    _, output, passed, directory = outcome(launch, device)
+    if (skipped := directory / f"skipped.{name}").exists():
+        pytest.skip(skipped.read_text())
     if name not in passed:
         print(output, file=sys.stderr)
         pytest.fail(f"the launch ended after {passed[-1:]}", pytrace=False)
@@ -77,5 +80,5 @@ def test_check(outcome, device, launch, name):
 
 @pytest.mark.parametrize("launch", LAUNCHES)
 def test_the_launch_ends_cleanly(outcome, device, launch):
-    status, output, _ = outcome(launch, device)
+    status, output, *_ = outcome(launch, device)
     assert status == 0, output

@@ -11,8 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.distributed.tensor import DTensor, Replicate, Shard, debug, distribute_tensor
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import muonshard
@@ -78,7 +77,7 @@ def model_config(parallelism):
 
 def make_dtensors(model, dense, sparse):
     """A later FSDP2 does this itself, from torchtitan's annotations."""
-    _clear_sharding_prop_cache()  # it would give an earlier model's mesh, which FSDP2 refuses
+    debug._clear_sharding_prop_cache()  # it would give an earlier model's mesh, which FSDP2 refuses
     for path, module in model.named_modules():
         mesh = sparse if "routed_experts" in path else dense
         placements = [Shard(0) if axis == "ep" else Replicate() for axis in mesh.mesh_dim_names]

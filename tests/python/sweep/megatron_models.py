@@ -9,6 +9,7 @@ import sys
 from functools import partial
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -42,6 +43,8 @@ OPTIONS = {
 @contextlib.contextmanager
 def on_cpu(**degrees):
     """Sets up Megatron's process groups, in a world of one unless there is a world already."""
+    if sys.version_info < (3, 12):
+        pytest.skip("Megatron-Core needs Python 3.12")
     for kernels in TRITON_KERNELS:
         sys.modules.setdefault(f"megatron.core.{kernels}", mock.MagicMock())
     from megatron.core import parallel_state

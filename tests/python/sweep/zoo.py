@@ -10,6 +10,7 @@ import pkgutil
 import sys
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -150,10 +151,16 @@ class _Stubs(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         pass
 
 
+def needs_torchtitan():
+    if torch.__version__ < "2.13":
+        pytest.skip("torchtitan needs a later PyTorch")
+
+
 @contextlib.contextmanager
 def without_torchtitans_extras():
     """Stubs the GPU kernels and data loaders that some models import, if they are missing."""
-    import torch._inductor.compile_fx  # noqa: F401 (it must not take the stub for Triton)
+    needs_torchtitan()
+    importlib.import_module("torch._inductor.compile_fx")  # it must not take the stub for Triton
 
     with mock.patch.object(sys, "meta_path", [*sys.meta_path, _Stubs()]):
         yield
@@ -173,6 +180,7 @@ def torchtitan_families():
 
 def from_torchtitan(name):
     """Its attention kernels need a GPU, so each block runs by itself, as far as it can."""
+    needs_torchtitan()
     family, flavor = name.split("/")
     package = importlib.import_module(f"torchtitan.models.{family}")
     if hasattr(package, "model_registry"):  # before 0.5
