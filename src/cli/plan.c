@@ -23,10 +23,8 @@ typedef struct request {
   /* What is worked out from the options: */
   muon_profile profile, host_profile;
   muon_layout layout; /* of the latest problem, since methods depend on the owners' device */
-  int32_t *owners;
   muon_member *members;
   muon_problem problem;
-  muon_rank_cost *spare_costs; /* of the plans whose ranks are not shown */
 } request;
 
 enum {
@@ -170,14 +168,17 @@ static muon_status build_problem(request *r, muon_mode mode) {
   const int64_t services = mode == MUON_EMBEDDED ? 0 : r->prediction.compared_services;
   const bool on_hosts = services > 0 && r->prediction.host.cores > 0;
   const bool beside_gpus = on_hosts && r->profile.device == MUON_DEVICE_CUDA;
+  const bool delay = s->config.delay || on_hosts;
   const muon_assign_args args = {.layout = &r->layout,
                                  .members = r->members,
                                  .member_count = (int32_t)(r->ranks + services),
                                  .profile = on_hosts ? &r->host_profile : &r->profile,
                                  .mixed = mode == MUON_MIXED,
                                  .bf16_wire = s->config.bf16_wire,
-                                 .delay = s->config.delay || on_hosts,
-                                 .looks_ahead = s->config.delay || on_hosts,
+                                 .delay = delay,
+                                 .looks_ahead = delay,
+                                 .early = on_hosts,
+                                 .gather_first = delay,
                                  .workspace_bytes = s->config.workspace_bytes,
                                  .gpu_profile = beside_gpus ? &r->profile : NULL};
   muon_problem_destroy(&r->problem);
@@ -189,50 +190,61 @@ static muon_status build_problem(request *r, muon_mode mode) {
                             muon_scenario_momentum_held(s, services), &r->problem);
 }
 
-/* Of the latest owners. The simulation is kept in `kept`, unless that is NULL. */
-static muon_status simulate(const request *r, const muon_rank_cost *costs, bool delay,
-                            muon_summary *sum, muon_simulation *kept) {
-  muon_problem problem = r->problem;
-  problem.args.delay = delay;
-  const muon_rounds_args args = {.early = problem.first_owner > 0 && r->prediction.host.cores > 0,
-                                 .gather_first = delay};
-  muon_simulation found;
-  const muon_status status = muon_simulate(&problem, r->owners, costs, &args, &found);
-  *sum = (muon_summary){
-      .seconds = found.seconds, .bound_seconds = found.bound_seconds, .rounds = found.rounds};
-  for (int64_t rank = 0; status == MUON_OK && rank < r->ranks; rank++) {
-    if (found.ranks[rank].seconds < sum->trainer_seconds) continue;
-    sum->trainer_seconds = found.ranks[rank].seconds;
-    sum->early_seconds = found.ranks[rank].early_seconds;
+static void find_slowest_trainer(const request *r, const muon_simulation *simulation,
+                                 muon_summary *sum) {
+  sum->trainer_seconds = 0;
+  for (const muon_rank_step *step = simulation->ranks; step < simulation->ranks + r->ranks;
+       step++) {
+    if (step->seconds < sum->trainer_seconds) continue;
+    sum->trainer_seconds = step->seconds;
+    sum->early_seconds = step->early_seconds;
   }
-  if (kept) *kept = found;
-  if (!kept) muon_simulation_destroy(&found);
+}
+
+static muon_summary summarize(const request *r, const muon_assignment *a) {
+  const muon_problem *problem = &r->problem;
+  muon_summary sum = {.imbalance = muon_costs_imbalance(problem, a->costs),
+                      .seconds = a->simulation.seconds,
+                      .bound_seconds = a->simulation.bound_seconds,
+                      .rounds = a->simulation.rounds,
+                      .within_caps = muon_costs_check_caps(problem, a->costs) == MUON_OK};
+  find_slowest_trainer(r, &a->simulation, &sum);
+  for (int32_t rank = 0; rank < problem->args.member_count; rank++) {
+    const muon_rank_cost *cost = &a->costs[rank];
+    sum.work_seconds = fmax(sum.work_seconds, cost->work_seconds);
+    sum.wire_seconds = fmax(sum.wire_seconds, cost->wire_seconds);
+    sum.state_bytes = muon_max(sum.state_bytes, muon_cost_state_bytes(cost));
+    sum.sent_bytes[MUON_INTRA_NODE] += cost->sent_bytes[MUON_INTRA_NODE];
+    sum.sent_bytes[MUON_INTER_NODE] += cost->sent_bytes[MUON_INTER_NODE];
+    if (rank < r->ranks)
+      sum.trainer_state_bytes = muon_max(sum.trainer_state_bytes, muon_cost_state_bytes(cost));
+  }
+  return sum;
+}
+
+/* What the delay would leave of the step to the trainers, with the same owners. */
+static muon_status try_delay(const request *r, const muon_assignment *a, muon_summary *sum) {
+  muon_problem delayed = r->problem;
+  delayed.args.delay = delayed.args.gather_first = true;
+  muon_simulation simulation;
+  const muon_status status =
+      muon_simulate(&delayed, a->owners, a->costs, &(muon_own_rank){0}, &simulation);
+  if (status == MUON_OK) find_slowest_trainer(r, &simulation, sum);
+  muon_simulation_destroy(&simulation);
   return status;
 }
 
-static muon_status solve(request *r, muon_policy policy, bool shown, muon_summary *sum) {
-  const muon_problem *problem = &r->problem;
-  muon_rank_cost *costs = shown ? r->prediction.costs : r->spare_costs;
-  MUON_TRY(muon_balance(problem, policy, r->owners, costs));
-  MUON_TRY(simulate(r, costs, problem->args.delay, sum, shown ? &r->prediction.simulation : NULL));
-  if (problem->first_owner > 0 && !problem->args.delay) {
-    muon_summary delayed;
-    MUON_TRY(simulate(r, costs, true, &delayed, NULL));
-    sum->trainer_seconds = delayed.trainer_seconds;
-  }
-  sum->imbalance = muon_costs_imbalance(problem, costs);
-  sum->within_caps = muon_costs_check_caps(problem, costs) == MUON_OK;
-  for (int32_t rank = 0; rank < problem->args.member_count; rank++) {
-    const muon_rank_cost *cost = &costs[rank];
-    sum->work_seconds = fmax(sum->work_seconds, cost->work_seconds);
-    sum->wire_seconds = fmax(sum->wire_seconds, cost->wire_seconds);
-    sum->state_bytes = muon_max(sum->state_bytes, muon_cost_state_bytes(cost));
-    sum->sent_bytes[MUON_INTRA_NODE] += cost->sent_bytes[MUON_INTRA_NODE];
-    sum->sent_bytes[MUON_INTER_NODE] += cost->sent_bytes[MUON_INTER_NODE];
-    if (problem->args.members[rank].service) continue;
-    sum->trainer_state_bytes = muon_max(sum->trainer_state_bytes, muon_cost_state_bytes(cost));
-  }
-  return MUON_OK;
+/* The assignment goes to `kept`, unless that is NULL. */
+static muon_status solve(const request *r, muon_policy policy, const double *plain_seconds,
+                         muon_assignment *kept, muon_summary *sum) {
+  muon_assignment assignment;
+  muon_status status = muon_plan_assign(&r->problem, policy, plain_seconds, &assignment);
+  if (status == MUON_OK) *sum = summarize(r, &assignment);
+  if (status == MUON_OK && r->problem.first_owner > 0 && !r->problem.args.delay)
+    status = try_delay(r, &assignment, sum);
+  if (kept) *kept = assignment;
+  if (!kept) muon_assignment_destroy(&assignment);
+  return status;
 }
 
 /* With a pass of F seconds, N trainers alone spend N (F + embedded) rank-seconds on a step. Beside
@@ -245,6 +257,7 @@ static muon_pass_range pays(const request *r, double embedded, double visible, d
 
 static muon_status compare_modes(request *r, muon_mode chosen) {
   muon_mode_summary *modes = r->prediction.modes;
+  const double untried[MUON_POLICIES] = {INFINITY, INFINITY, INFINITY, INFINITY};
   /* Owners must have one kind of device, so a service on the hosts has no mixed mode. */
   for (muon_mode mode = 0; mode < (r->prediction.host.cores ? MUON_MIXED : MUON_MODES); mode++) {
     muon_summary *sum = &modes[mode].summary;
@@ -253,7 +266,7 @@ static muon_status compare_modes(request *r, muon_mode chosen) {
       *sum = r->prediction.policies[MUON_POLICY_BALANCED];
     } else {
       MUON_TRY(build_problem(r, mode));
-      status = solve(r, MUON_POLICY_BALANCED, false, sum);
+      status = solve(r, MUON_POLICY_BALANCED, untried, NULL, sum);
     }
     modes[mode].feasible = status == MUON_OK;
     if (status == MUON_ERROR_ARGUMENT) continue;
@@ -281,17 +294,24 @@ static muon_status predict(request *r) {
   f->compared_services =
       f->services ? f->services : muon_ceil_div(r->ranks, TRAINERS_PER_SERVICE_RANK);
   const int64_t count = r->ranks + f->compared_services;
-  MUON_NEW(f->costs, count);
-  MUON_NEW(r->spare_costs, count);
   MUON_NEW(r->members, count);
   for (int64_t rank = 0; rank < count; rank++) r->members[rank] = member_of(r, rank);
-  MUON_NEW(r->owners, r->scenario.model.matrices);
   const muon_mode mode = f->services == 0 ? MUON_EMBEDDED : MUON_SERVICE + config->mixed;
   MUON_TRY(build_problem(r, mode));
   for (int64_t i = 0; i < r->layout.recipe_count; i++)
     f->methods |= 1U << r->layout.recipes[i].method;
-  for (muon_policy policy = 0; policy < MUON_POLICIES; policy++)
-    MUON_TRY(solve(r, policy, policy == config->policy, &f->policies[policy]));
+  double seconds[MUON_POLICIES]; /* the balanced policy comes last, and makes use of the others' */
+  for (int32_t policy = MUON_POLICIES - 1; policy >= 0; policy--) {
+    muon_assignment *kept = policy == (int32_t)config->policy ? &f->chosen : NULL;
+    MUON_TRY(solve(r, policy, seconds, kept, &f->policies[policy]));
+    seconds[policy] = f->policies[policy].seconds;
+  }
+  for (int64_t rank = 0; config->workspace_bytes > 0 && rank < r->ranks + f->services; rank++) {
+    const int64_t needed = f->chosen.simulation.ranks[rank].memory.needed_bytes;
+    MUON_REQUIRE(needed <= config->workspace_bytes,
+                 "--workspace is too small for one matrix; rank %ld needs about %s", rank,
+                 BYTES(needed));
+  }
   if (f->host.cores) judge_hosts(&f->policies[MUON_POLICY_BALANCED], &f->host);
   return r->scenario.laid_out ? compare_modes(r, mode) : MUON_OK;
 }
@@ -350,10 +370,7 @@ int muon_cli_plan(int argc, char **argv) {
   muon_problem_destroy(&r.problem);
   muon_layout_destroy(&r.layout);
   muon_scenario_destroy(&r.scenario);
-  muon_simulation_destroy(&r.prediction.simulation);
-  free(r.owners);
-  free(r.prediction.costs);
-  free(r.spare_costs);
+  muon_assignment_destroy(&r.prediction.chosen);
   free(r.members);
   free(r.speeds.data);
   return muon_cli_finish(status);

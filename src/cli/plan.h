@@ -3,7 +3,7 @@
 #define MUON_CLI_PLAN_H
 
 #include "cli/scenario.h"
-#include "plan/simulate.h"
+#include "plan/assign.h"
 
 #define MUON_POLICIES 4
 
@@ -55,9 +55,8 @@ typedef struct muon_prediction {
   const char *hardware;
   int64_t ranks_per_node;
   int64_t services;
-  uint32_t methods;           /* a bit for each muon_method in use */
-  muon_rank_cost *costs;      /* of the chosen policy */
-  muon_simulation simulation; /* likewise */
+  uint32_t methods;       /* a bit for each muon_method in use */
+  muon_assignment chosen; /* by the chosen policy */
   muon_host_service host;
   muon_summary policies[MUON_POLICIES];
   int64_t compared_services;           /* `services`, or a guess at a number if there are none */

@@ -58,8 +58,8 @@ static void print_policies(const muon_prediction *f) {
 }
 
 static void print_rank(const muon_prediction *f, const char *label, int64_t rank) {
-  const muon_rank_cost *s = &f->costs[rank];
-  const muon_rank_step *step = &f->simulation.ranks[rank];
+  const muon_rank_cost *s = &f->chosen.costs[rank];
+  const muon_rank_step *step = &f->chosen.simulation.ranks[rank];
   printf("%-8s %6ld %8ld %7ld %9s %9s %10s %10s %10s %9s\n", label, rank, s->matrices, s->batches,
          SECONDS(step->seconds), SECONDS(step->wait_seconds), SECONDS(s->work_seconds),
          BYTES(s->sent_bytes[MUON_INTRA_NODE] + s->sent_bytes[MUON_INTER_NODE]),
@@ -71,7 +71,7 @@ static void print_ranks(const muon_prediction *f, bool each_rank) {
   const int64_t trainers = f->scenario->mesh.ranks;
   printf("\n%-8s %6s %8s %7s %9s %9s %10s %10s %10s %9s\n", "", "rank", "matrices", "shapes",
          "step", "waits", "arithmetic", "sent", "received", "state");
-  const muon_rank_step *steps = f->simulation.ranks;
+  const muon_rank_step *steps = f->chosen.simulation.ranks;
   int64_t slowest = 0, fastest = 0;
   for (int64_t rank = 0; rank < trainers + f->services; rank++) {
     if (each_rank) print_rank(f, rank < trainers ? "trainer" : "service", rank);
@@ -221,8 +221,9 @@ json_t *muon_prediction_json(const muon_prediction *f) {
   for (muon_policy policy = 0; policy < MUON_POLICIES; policy++)
     json_object_set_new(policies, muon_policy_name(policy), summary_json(&f->policies[policy]));
   for (int64_t rank = 0; rank < s->mesh.ranks + f->services; rank++)
-    json_array_append_new(
-        ranks, rank_json(&f->costs[rank], &f->simulation.ranks[rank], rank >= s->mesh.ranks));
+    json_array_append_new(ranks,
+                          rank_json(&f->chosen.costs[rank], &f->chosen.simulation.ranks[rank],
+                                    rank >= s->mesh.ranks));
   json_object_update_new(report, summary_json(&f->policies[s->config.policy]));
   json_object_update_new(
       report,

@@ -3,7 +3,6 @@
  * every rank asks for the slices that its buffers need. */
 #include "optimizer/stages.h"
 #include "plan/assign.h"
-#include "plan/simulate.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -48,21 +47,19 @@ static muon_status adopt_rounds(muon_setup *setup, const muon_simulation *simula
   return MUON_OK;
 }
 
+/* The assignment's own simulation is the same on all ranks, and so knows nothing of this one. */
 static muon_status cut_rounds(muon_setup *setup, const muon_problem *problem,
-                              const muon_rank_cost *costs) {
-  const muon_plan *plan = setup->plan;
+                              muon_assignment *assignment) {
+  muon_plan *plan = setup->plan;
+  MUON_TRY(muon_costs_check_caps(problem, assignment->costs));
+  plan->owners = assignment->owners;
+  assignment->owners = NULL;
   MUON_TRY(build_routes(setup));
-  const muon_rounds_args args = {.early = plan->early,
-                                 .gather_first = plan->gather_first,
-                                 .device = setup->engine->queue.device,
-                                 .route = &plan->matrices,
-                                 .passive_bytes = muon_passive_round_bytes(&plan->passive),
-                                 .passive_traffic = plan->passive.has_traffic};
-  muon_simulation simulation;
-  muon_status status = muon_simulate(problem, plan->owners, costs, &args, &simulation);
-  if (status == MUON_OK) status = adopt_rounds(setup, &simulation);
-  muon_simulation_destroy(&simulation);
-  return status;
+  const muon_own_rank own = {setup->engine->queue.device, &plan->matrices,
+                             muon_passive_round_bytes(&plan->passive), plan->passive.has_traffic};
+  muon_simulation_destroy(&assignment->simulation);
+  MUON_TRY(muon_simulate(problem, plan->owners, assignment->costs, &own, &assignment->simulation));
+  return adopt_rounds(setup, &assignment->simulation);
 }
 
 muon_status muon_setup_owners(muon_setup *setup, muon_device_kind device) {
@@ -79,17 +76,18 @@ muon_status muon_setup_owners(muon_setup *setup, muon_device_kind device) {
                                  .mixed = settings->mixed,
                                  .bf16_wire = settings->bf16_wire,
                                  .delay = settings->delay,
+                                 .early = setup->plan->early,
+                                 .gather_first = setup->plan->gather_first,
                                  .looks_ahead = settings->look_ahead > 0,
                                  .workspace_bytes = settings->workspace_bytes,
                                  .gpu_profile = beside_gpus ? &gpu_profile : NULL};
-  muon_rank_cost *costs;
-  MUON_NEW(setup->plan->owners, setup->plan->layout.matrix_count);
-  MUON_NEW(costs, args.member_count);
   muon_problem problem = {0};
-  muon_status status = muon_plan_assign(&args, &problem, setup->plan->owners, costs);
-  if (status == MUON_OK) status = cut_rounds(setup, &problem, costs);
+  muon_assignment assignment = {0};
+  muon_status status = muon_plan_problem(&args, &problem);
+  if (status == MUON_OK) status = muon_plan_assign(&problem, args.policy, NULL, &assignment);
+  if (status == MUON_OK) status = cut_rounds(setup, &problem, &assignment);
+  muon_assignment_destroy(&assignment);
   muon_problem_destroy(&problem);
-  free(costs);
   return status;
 }
 

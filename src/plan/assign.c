@@ -1,8 +1,13 @@
-/* Turns a live layout into a problem (problem.h), and has the balancer (balance.h) solve it. */
+/* Turns a live layout into a problem (problem.h), has the balancer (balance.h) solve it, and checks
+ * the balancer's choice by simulation (simulate.h). */
 #include "plan/assign.h"
 
-muon_status muon_plan_assign(const muon_assign_args *args, muon_problem *problem, int32_t *owners,
-                             muon_rank_cost *costs) {
+#include <math.h>
+#include <stdlib.h>
+
+#define WORTH_CHANGING 1.01 /* a smaller ratio of times is within the model's error */
+
+muon_status muon_plan_problem(const muon_assign_args *args, muon_problem *problem) {
   MUON_TRY(muon_problem_create(args, problem));
   const muon_device_kind device = problem->device;
   /* A profile's rates are a whole GPU's or one thread's. The checking device stands for either. */
@@ -12,6 +17,51 @@ muon_status muon_plan_assign(const muon_assign_args *args, muon_problem *problem
                for_gpu ? "cuda" : "cpu", for_gpu ? "the CPU" : "GPUs");
   for (int64_t i = 0; i < args->layout->entry_count; i++)
     MUON_TRY(muon_problem_add(problem, &args->layout->entries[i]));
-  MUON_TRY(muon_balance(problem, args->policy, owners, costs));
-  return muon_costs_check_caps(problem, costs);
+  return MUON_OK;
+}
+
+/* Leaves the time infinite if some rank's arithmetic or transfers alone take `limit_seconds`. */
+static muon_status solve(const muon_problem *problem, muon_policy policy, double limit_seconds,
+                         muon_assignment *a) {
+  *a = (muon_assignment){.simulation.seconds = INFINITY};
+  MUON_NEW(a->owners, problem->args.layout->matrix_count);
+  MUON_NEW(a->costs, problem->args.member_count);
+  MUON_TRY(muon_balance(problem, policy, a->owners, a->costs));
+  for (const muon_rank_cost *cost = a->costs; cost < a->costs + problem->args.member_count;
+       cost++) {
+    if (fmax(cost->work_seconds, cost->wire_seconds) >= limit_seconds) return MUON_OK;
+  }
+  return muon_simulate(problem, a->owners, a->costs, &(muon_own_rank){0}, &a->simulation);
+}
+
+/* The balancer sums each rank's load over the step. If links are full throughout, it also matters
+ * that ranks have like matrices, which fall into like waves, and plain policies give them those. */
+muon_status muon_plan_assign(const muon_problem *problem, muon_policy policy,
+                             const double *plain_seconds, muon_assignment *best) {
+  MUON_TRY(solve(problem, policy, INFINITY, best));
+  if (policy != MUON_POLICY_BALANCED ||
+      best->simulation.seconds <= WORTH_CHANGING * best->simulation.bound_seconds)
+    return MUON_OK;
+  muon_status status = MUON_OK;
+  for (policy = MUON_POLICY_M2N; muon_policy_name(policy) && status == MUON_OK; policy++) {
+    const double limit = best->simulation.seconds / WORTH_CHANGING;
+    if (plain_seconds && plain_seconds[policy] >= limit) continue;
+    muon_assignment plain;
+    status = solve(problem, policy, limit, &plain);
+    if (status == MUON_OK && plain.simulation.seconds < limit &&
+        muon_costs_check_caps(problem, plain.costs) == MUON_OK) {
+      muon_assignment_destroy(best);
+      *best = plain;
+    } else {
+      muon_assignment_destroy(&plain);
+    }
+  }
+  return status;
+}
+
+void muon_assignment_destroy(muon_assignment *assignment) {
+  free(assignment->owners);
+  free(assignment->costs);
+  muon_simulation_destroy(&assignment->simulation);
+  *assignment = (muon_assignment){0};
 }

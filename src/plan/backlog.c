@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { KNOWN_FOOTPRINTS = 4096 };
+enum { KNOWN_FOOTPRINTS = 4096, SLOT_SLACK_BYTES = 16 << 20 };
 
 struct muon_known_footprint {
   int32_t recipe;
@@ -38,7 +38,7 @@ static muon_footprint measure(const muon_backlog *b, const muon_recipe *recipe, 
       {MUON_CPU_LEAF, .spare_bytes = guess_spare_bytes},
       {MUON_CPU_LEAF, .spare_bytes = guess_spare_bytes, .spread = muon_cpu_spread}};
   const muon_device_table table = {.algebra = &algebras[recipe->device == MUON_DEVICE_CPU]};
-  const muon_device *own = b->args.device;
+  const muon_device *own = b->own.device;
   const muon_device sketch = {&table, recipe->device, threads};
   const muon_device *device = own && own->kind == recipe->device ? own : &sketch;
   if (device->kind != MUON_DEVICE_CPU || device->threads == threads)
@@ -78,7 +78,7 @@ static muon_round_memory with_matrix(muon_backlog *b, muon_round_memory memory,
   const int64_t elements = recipe->rows * recipe->cols;
   memory.kept_bytes += after.kept_bytes - footprint(b, matrix, peers).kept_bytes;
   if (!b->problem->args.delay) memory.kept_bytes += muon_round_up(2 * elements, MUON_ALIGNMENT);
-  if (!b->args.gather_first && !matrix->direct)
+  if (!b->problem->args.gather_first && !matrix->direct)
     memory.sum_bytes += muon_round_up(4 * elements, MUON_ALIGNMENT);
   memory.scratch_bytes = muon_max(memory.scratch_bytes, after.scratch_bytes);
   return memory;
@@ -90,9 +90,9 @@ static void divide_cap(muon_backlog *b, int32_t rank, const muon_rank_cost *cost
   muon_rank_memory *memory = &queues->memory;
   for (const muon_queued *matrix = queues->start[0]; matrix < queues->start[MUON_QUEUES]; matrix++)
     memory->least = larger(memory->least, with_matrix(b, (muon_round_memory){0}, matrix, 0));
-  /* Arithmetic has half of the cap on a rank with traffic. */
-  const int64_t shares = cost->traffic.bytes[MUON_SCATTER] > 0 || b->args.passive_traffic ? 2 : 1;
-  memory->needed_bytes = shares * muon_max(total_bytes(memory->least), 2 * b->args.passive_bytes);
+  /* Transfers have up to half of the cap on a rank with traffic. */
+  const int64_t shares = cost->traffic.bytes[MUON_SCATTER] > 0 || b->own.passive_traffic ? 2 : 1;
+  memory->needed_bytes = shares * muon_max(total_bytes(memory->least), 2 * b->own.passive_bytes);
   const int64_t usual = muon_default_cap(
       muon_problem_profile(problem, rank)->device == MUON_DEVICE_CUDA ? MUON_DEVICE_CUDA
                                                                       : MUON_DEVICE_CPU,
@@ -100,15 +100,20 @@ static void divide_cap(muon_backlog *b, int32_t rank, const muon_rank_cost *cost
   const int64_t cap =
       muon_max(problem->args.workspace_bytes > 0 ? problem->args.workspace_bytes : usual,
                memory->needed_bytes);
-  memory->budget_bytes = cap / shares;
-  /* The other half goes to two slots for gradients and two for updates, as their bytes suggest. */
+  memory->cap_bytes = memory->budget_bytes = cap;
   const int64_t *bytes = cost->traffic.bytes;
-  const int64_t part = cap / MUON_ALIGNMENT / 24 * MUON_ALIGNMENT;
-  const int64_t gather = 2 * bytes[MUON_GATHER] > 3 * bytes[MUON_SCATTER]   ? 4
-                         : 3 * bytes[MUON_GATHER] < 2 * bytes[MUON_SCATTER] ? 2
-                                                                            : 3;
-  memory->slot_bytes[MUON_GATHER] = gather * part;
-  memory->slot_bytes[MUON_SCATTER] = (6 - gather) * part;
+  for (muon_direction d = MUON_GATHER; d <= MUON_SCATTER && shares > 1; d++) {
+    /* Each direction has two slots. It gets two to four twelfths of the cap, by its bytes, but
+     * little more than its whole step's: the rest pays for padding and for a replica's uneven
+     * turns. */
+    const int64_t twelfths = 2 * bytes[d] > 3 * bytes[!d]   ? 4
+                             : 3 * bytes[d] < 2 * bytes[!d] ? 2
+                                                            : 3;
+    const int64_t enough =
+        b->own.passive_traffic ? cap : bytes[d] + bytes[d] / 8 + SLOT_SLACK_BYTES;
+    memory->slot_bytes[d] = muon_min(cap / 24 * twelfths, enough) / MUON_ALIGNMENT * MUON_ALIGNMENT;
+    memory->budget_bytes -= 2 * memory->slot_bytes[d];
+  }
 }
 
 /* ---- The queues ---- */
@@ -134,6 +139,8 @@ static int by_queue_and_priority(const void *left, const void *right) {
   if (a->owner != b->owner) return MUON_COMPARE(a->owner, b->owner);
   if (a->queue != b->queue) return MUON_COMPARE(a->queue, b->queue);
   if (a->priority != b->priority) return MUON_COMPARE(b->priority, a->priority);
+  /* If memory leaves a few for one more wave, they should be those that come from nearest. */
+  if (a->wire_seconds != b->wire_seconds) return MUON_COMPARE(b->wire_seconds, a->wire_seconds);
   if (a->recipe != b->recipe) return MUON_COMPARE(a->recipe, b->recipe);
   if (a->class_id != b->class_id) return MUON_COMPARE(a->class_id, b->class_id);
   return MUON_COMPARE(a->matrix, b->matrix);
@@ -142,13 +149,13 @@ static int by_queue_and_priority(const void *left, const void *right) {
 static void fill_queues(muon_backlog *b, const int32_t *owners) {
   const muon_problem *problem = b->problem;
   const muon_layout *layout = problem->args.layout;
-  const muon_route *route = b->args.route;
+  const muon_route *route = b->own.route;
   double longest = 0;
   for (int32_t m = 0, unit = 0; m < layout->matrix_count; m++) {
     muon_queued *matrix = &b->matrices[m];
     *matrix = describe(b, problem->matrix_classes[m], owners[m]);
     matrix->matrix = m;
-    if (b->args.early)
+    if (b->problem->args.early)
       matrix->priority = (float)layout->entries[layout->matrices[m].parameter].first_piece;
     /* Only the route knows of matrices whose elements do not lie as a method reads them. */
     if (route && owners[m] == route->rank) matrix->direct = route->units[unit++].direct_piece >= 0;
@@ -162,18 +169,18 @@ static void fill_queues(muon_backlog *b, const int32_t *owners) {
                        (double)muon_class_sharding(problem, matrix->class_id)->distinct /
                        (double)muon_max(work->elements, 1);
   }
-  for (muon_queued *m = b->matrices; !b->args.early && m < b->matrices + layout->matrix_count;
-       m++) {
+  for (muon_queued *m = b->matrices;
+       !b->problem->args.early && m < b->matrices + layout->matrix_count; m++) {
     if (m->queue == MUON_SMALL && 3 * m->seconds >= longest) m->queue = MUON_LARGE;
   }
   qsort(b->matrices, (size_t)layout->matrix_count, sizeof *b->matrices, by_queue_and_priority);
 }
 
 muon_status muon_backlog_create(const muon_problem *problem, const int32_t *owners,
-                                const muon_rank_cost *costs, const muon_rounds_args *args,
+                                const muon_rank_cost *costs, const muon_own_rank *own,
                                 muon_backlog *b) {
   const muon_layout *layout = problem->args.layout;
-  *b = (muon_backlog){problem, *args};
+  *b = (muon_backlog){problem, *own};
   MUON_NEW(b->matrices, layout->matrix_count);
   MUON_NEW(b->ranks, problem->args.member_count);
   MUON_NEW(b->footprints, KNOWN_FOOTPRINTS);
@@ -220,8 +227,8 @@ bool muon_round_add(muon_backlog *b, muon_open_round *round, const muon_queued *
   const muon_round_memory peak = larger(memory->peak, grown);
   /* Without sums to limit a round, a slot does. It also holds what this rank sends. */
   const bool slot_full =
-      b->args.gather_first && matrix->wire_bytes > 0 &&
-      2 * (round->wire_bytes + matrix->wire_bytes) > (double)memory->slot_bytes[MUON_GATHER];
+      b->problem->args.gather_first && matrix->wire_bytes > 0 &&
+      2 * (round->wire_bytes + matrix->wire_bytes) > (double)memory->cap_bytes / 6;
   if (round->matrices > 0 && (slot_full || total_bytes(peak) > memory->budget_bytes)) {
     memory->fills_cap = true;
     return false;

@@ -9,19 +9,18 @@
 
 #include "plan/cost_model.h"
 
-typedef struct muon_rounds_args {
-  bool early;        /* matrices go in the order in which a backward pass finishes them */
-  bool gather_first; /* gathered gradients are kept outside the workspace */
-  /* What a live rank knows better of itself. The planner's report has none of it. */
+/* What a live rank knows better of itself than the problem says. Any of it may be missing. */
+typedef struct muon_own_rank {
   const muon_device *device;
   const muon_route *route;
   int64_t passive_bytes; /* that averaging passive gradients needs */
   bool passive_traffic;
-} muon_rounds_args;
+} muon_own_rank;
 
 /* How a rank divides its workspace. */
 typedef struct muon_rank_memory {
-  int64_t needed_bytes;    /* the least cap: every matrix then has a round to itself */
+  int64_t needed_bytes; /* the least cap: every matrix then has a round to itself */
+  int64_t cap_bytes;
   int64_t budget_bytes;    /* for arithmetic */
   int64_t slot_bytes[2];   /* by direction: the most that a transfer's slot may have */
   muon_round_memory least; /* that serves any one matrix */
@@ -56,7 +55,7 @@ typedef struct muon_queues {
 
 typedef struct muon_backlog {
   const muon_problem *problem;
-  muon_rounds_args args;
+  muon_own_rank own;
   muon_queued *matrices;
   muon_queues *ranks;
   struct muon_known_footprint *footprints;
@@ -74,7 +73,7 @@ typedef struct muon_open_round {
 } muon_open_round;
 
 muon_status muon_backlog_create(const muon_problem *problem, const int32_t *owners,
-                                const muon_rank_cost *costs, const muon_rounds_args *args,
+                                const muon_rank_cost *costs, const muon_own_rank *own,
                                 muon_backlog *backlog);
 void muon_backlog_destroy(muon_backlog *backlog);
 /* Puts all matrices back into their queues. */

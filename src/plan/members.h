@@ -24,7 +24,9 @@ typedef struct muon_assign_args {
   bool bf16_wire;
   bool delay;
   bool looks_ahead;
-  int64_t workspace_bytes;         /* each rank's cap; 0: its device's default */
+  bool early;              /* matrices go in the order in which a backward pass finishes them */
+  bool gather_first;       /* before any arithmetic, into memory outside the workspace */
+  int64_t workspace_bytes; /* each rank's cap; 0: its device's default */
   const muon_profile *gpu_profile; /* the trainers', if they have GPUs and the owners do not */
 } muon_assign_args;
 

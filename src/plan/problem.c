@@ -11,7 +11,7 @@
 
 /* Roughly what a GPU's workspace needs for each element of a round, the transfers' half included.
  */
-#define CAP_BYTES_PER_ELEMENT 34
+#define CAP_BYTES_PER_ELEMENT 24
 
 #define ALL_OWNERS 0 /* the first set of ranks */
 

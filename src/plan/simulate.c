@@ -25,6 +25,11 @@ typedef struct cursor {
   int64_t count;
 } cursor;
 
+/* Where local matrices stop when they fill a wait. Stopping short wastes a moment of the rank's
+ * own. Going past the wait's end holds up its peers, and whole rounds more so, but start fewer
+ * batches. */
+typedef enum filling { PAST_THE_END, SHORT_OF_THE_END, WHOLE_ROUNDS, FILLINGS } filling;
+
 typedef struct simulator {
   const muon_problem *problem;
   const muon_rank_cost *costs; /* the balancer's */
@@ -34,7 +39,7 @@ typedef struct simulator {
   muon_simulation *best;
   int64_t effort;
 
-  bool thrifty; /* rounds are filled up, which delays transfers but starts fewer batches */
+  filling filling;
   int32_t round;
   int32_t busy_rounds;
   cursor posted[2], finished[2]; /* by direction */
@@ -154,9 +159,13 @@ static void transfer(simulator *s, muon_direction d, int32_t posted, int32_t fin
 /* Adds matrices to a round until it takes `seconds`, or is full. */
 static void take(simulator *s, muon_open_round *round, int queue, int32_t number, double seconds) {
   muon_queues *queues = &s->backlog.ranks[round->rank];
-  while (muon_queues_have(queues, queue) && round->seconds < seconds &&
-         muon_round_add(&s->backlog, round, queues->next[queue]))
-    queues->next[queue]++->round = number;
+  for (; muon_queues_have(queues, queue); queues->next[queue]++->round = number) {
+    const muon_queued *next = queues->next[queue];
+    const double added = next->seconds + (round->matrices == 0 ? next->batch_seconds : 0);
+    if (round->seconds + (s->filling == SHORT_OF_THE_END ? added : 0) >= seconds ||
+        !muon_round_add(&s->backlog, round, next))
+      return;
+  }
 }
 
 /* Full rounds may leave a short last one, which would not fill a GPU. This is the length of even
@@ -187,7 +196,10 @@ static void fill(simulator *s, int queue, const double *until) {
     int32_t number = s->round;
     while (muon_queues_have(&s->backlog.ranks[rank], queue) && s->now[rank] < stop) {
       muon_open_round round = muon_round_open(&s->backlog, rank);
-      take(s, &round, queue, number++, until && !s->thrifty ? stop - s->now[rank] : longest);
+      const bool timed = until && s->filling != WHOLE_ROUNDS;
+      take(s, &round, queue, number, timed ? stop - s->now[rank] : longest);
+      if (round.matrices == 0) break;
+      number++;
       work(s, rank, round.seconds);
     }
     end = (int32_t)muon_max(end, number);
@@ -207,7 +219,8 @@ static void compute_wave(simulator *s, int32_t index) {
         queues->next[queue]++->round = s->round;
       }
     }
-    if (round.matrices > 0 && s->thrifty) take(s, &round, MUON_LOCAL, s->round, INFINITY);
+    if (round.matrices > 0 && s->filling == WHOLE_ROUNDS)
+      take(s, &round, MUON_LOCAL, s->round, INFINITY);
     work(s, rank, round.seconds);
   }
   /* A round's updates leave once the next round is queued, so that one is left empty. */
@@ -244,12 +257,12 @@ static void start_step(simulator *s) {
 static void run_step(simulator *s) {
   const int32_t waves = s->waves.count;
   start_step(s);
-  if (s->backlog.args.early) {
+  if (s->problem->args.early) {
     transfer(s, MUON_GATHER, waves - 1, waves - 1);
     for (int32_t rank = 0; rank < s->ranks; rank++)
       s->early[rank] = s->now[rank] - s->waves.model.verdict_seconds;
   }
-  if (s->backlog.args.gather_first) transfer(s, MUON_GATHER, waves, waves);
+  if (s->problem->args.gather_first) transfer(s, MUON_GATHER, waves, waves);
   if (s->problem->args.delay) transfer(s, MUON_SCATTER, waves, waves);
   transfer(s, MUON_GATHER, 1, 0);
   for (int32_t w = 0; w < waves; w++) {
@@ -332,18 +345,24 @@ static int32_t cut_by_memory(simulator *s) {
 }
 
 static muon_status search(simulator *s) {
-  if (2LL * cut_by_memory(s) * s->ranks > MOST_EFFORT) {
+  const int64_t transfers = 2LL * cut_by_memory(s);
+  const bool has_local = 2LL * s->round > transfers;
+  if (transfers * s->ranks > MOST_EFFORT) {
     keep(s, slowest(s));
     return MUON_OK;
   }
-  int32_t parts = s->backlog.args.early ? EARLY_WAVES : 1, lead = 0;
-  double plain, thrifty = INFINITY;
-  MUON_TRY(try_cut(s, parts, lead, &plain));
+  int32_t parts = s->problem->args.early ? EARLY_WAVES : 1, lead = 0;
+  double seconds;
+  MUON_TRY(try_cut(s, parts, lead, &seconds));
   if (s->waves.count == 0) return MUON_OK;
   const int32_t fewest = s->waves.count;
-  s->thrifty = true;
-  if (s->effort < MOST_EFFORT / 2) MUON_TRY(try_cut(s, parts, lead, &thrifty));
-  s->thrifty = thrifty < plain;
+  filling best = s->filling;
+  while (has_local && ++s->filling < FILLINGS && s->effort < MOST_EFFORT / 2) {
+    const double before = s->best->seconds;
+    MUON_TRY(try_cut(s, parts, lead, &seconds));
+    if (s->best->seconds < before) best = s->filling;
+  }
+  s->filling = best;
   parts = (int32_t)muon_max(parts, fewest - 1);
   for (int failures = 0; failures < MOST_FAILURES && !is_settled(s); parts += 1 + parts / 16) {
     const double before = s->best->seconds;
@@ -353,7 +372,7 @@ static muon_status search(simulator *s) {
   return MUON_OK;
 }
 
-static muon_status prepare(simulator *s, const int32_t *owners, const muon_rounds_args *args) {
+static muon_status prepare(simulator *s, const int32_t *owners, const muon_own_rank *own) {
   double **times[] = {&s->now,     &s->waited,     &s->busy,       &s->early,      &s->link_free,
                       &s->scratch, &s->ends[0][0], &s->ends[0][1], &s->ends[1][0], &s->ends[1][1]};
   const int64_t count = sizeof times / sizeof *times;
@@ -362,17 +381,18 @@ static muon_status prepare(simulator *s, const int32_t *owners, const muon_round
   MUON_NEW(s->latest, s->problem->sharding_ids.count);
   MUON_NEW(s->best->ranks, s->ranks);
   MUON_NEW(s->best->matrix_rounds, s->problem->args.layout->matrix_count);
-  MUON_TRY(muon_backlog_create(s->problem, owners, s->costs, args, &s->backlog));
+  MUON_TRY(muon_backlog_create(s->problem, owners, s->costs, own, &s->backlog));
   return muon_waves_create(&s->backlog, s->costs, &s->waves);
 }
 
 muon_status muon_simulate(const muon_problem *problem, const int32_t *owners,
-                          const muon_rank_cost *costs, const muon_rounds_args *args,
+                          const muon_rank_cost *costs, const muon_own_rank *own,
                           muon_simulation *result) {
   *result = (muon_simulation){.seconds = INFINITY};
   simulator s = {problem, costs, problem->args.member_count, .best = result};
-  muon_status status = prepare(&s, owners, args);
+  muon_status status = prepare(&s, owners, own);
   if (status == MUON_OK) status = search(&s);
+
   muon_waves_destroy(&s.waves);
   muon_backlog_destroy(&s.backlog);
   free(s.now);

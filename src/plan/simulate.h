@@ -23,7 +23,7 @@ typedef struct muon_simulation {
 
 /* `owners` and `costs` are the balancer's. */
 muon_status muon_simulate(const muon_problem *problem, const int32_t *owners,
-                          const muon_rank_cost *costs, const muon_rounds_args *args,
+                          const muon_rank_cost *costs, const muon_own_rank *own,
                           muon_simulation *result);
 void muon_simulation_destroy(muon_simulation *result);
 

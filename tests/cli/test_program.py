@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 KIMI = "tests/data/models/kimi-k2.json"
+DEEPSEEK = "tests/data/models/deepseek-v3.json"
 MPIRUN = "launch/local-mpirun"
 SHAPES = "--shape 4x32x48 --shape 40x24 --layers 2"
 BENCH = f"muonshard bench {SHAPES} --steps 2 --warmup 1 --json"
@@ -17,6 +18,39 @@ def test_kimi_k2_is_balanced_and_every_matrix_is_owned_once(shell):
     assert sum(rank["state_bytes"] for rank in plan["ranks"]) == 4 * plan["elements"]
     assert plan["imbalance"] <= 1.02 < plan["policies"]["m2n"]["imbalance"]
     assert "traffic is left out" in shell.output(f"muonshard plan {KIMI} --ranks 8")
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [(KIMI, "--ranks 1024 --pp 16 --ep 16"), (DEEPSEEK, "--ranks 512 --pp 8 --ep 64")],
+)
+def test_the_simulated_step_is_within_five_percent_of_one_without_waits(shell, model, layout):
+    plan = shell.json(f"muonshard plan {model} {layout} --json")
+    assert plan["predicted_seconds"] < 1.05 * plan["seconds_without_waits"]
+    assert plan["transfer_seconds"] > 0.25 * plan["predicted_seconds"]
+    slowest = max(plan["ranks"], key=lambda rank: rank["predicted_seconds"])
+    assert slowest["predicted_seconds"] == plan["predicted_seconds"]
+    assert slowest["wait_seconds"] < 0.05 * plan["predicted_seconds"]
+
+
+def test_a_service_on_the_hosts_is_judged_by_its_cores_its_link_and_the_pass(shell):
+    def plan(options):
+        model = "--shape 64x2048x7168 --ranks 16 --ep 16"
+        return shell.json(f"muonshard plan {model} --json --host-cores {options}")
+
+    report = plan("64")
+    usual, elements = report["hosts"], report["elements"]
+    assert [rank["matrices"] for rank in report["ranks"]] == [0] * 16 + [32, 32]
+    assert report["bytes_between_nodes"] == 0 and usual["keeps_up"] is None
+    assert usual["saved_bytes"] == 4 * elements // 16
+    assert usual["state_bytes"] == (4 + 2 + 2) * elements // 2  # momentum, update, look-ahead
+    least = usual["least_pass_seconds"]
+    short, long = (plan(f"64 --pass-ms {1e3 * least * share}")["hosts"] for share in (0.5, 2))
+    assert long["keeps_up"] and not short["keeps_up"]
+    assert short["saved_seconds"] == pytest.approx(long["saved_seconds"] - least / 2)
+    for slower in ("8", "64 --service-speed 0.5"):
+        assert plan(slower)["hosts"]["least_pass_seconds"] > 1.3 * least
+    assert plan("64 --host-link 100MB")["hosts"]["exposed_seconds"] > 2 * usual["exposed_seconds"]
 
 
 def test_a_folder_stands_for_its_config(shell):
@@ -54,6 +88,10 @@ def test_service_ranks_pay_only_when_they_can(shell):
             f"plan {KIMI} --ranks 8 --fsdp 1 --gradients partial --momentum-on holders",
             "cannot hold",
         ),
+        (f"plan {KIMI} --ranks 8 --pass-ms 900", "need --host-cores"),
+        (f"plan {KIMI} --ranks 8 --host-cores 96 --service-ranks 1", "its own service ranks"),
+        (f"plan {KIMI} --ranks 8 --host-cores 96 --host-link 25", "such as 25GB"),
+        (f"plan {KIMI} --ranks 8 --workspace 1MiB", "too small for one matrix"),
         ("plan missing.json --ranks 8", "missing.json: No such file"),
         ("plan tests/data/momenta.safetensors --ranks 8", "momenta.safetensors: the file is"),
         (f"bench {KIMI}", "use fewer --layers"),

@@ -57,7 +57,9 @@ double cluster_balance(cluster *c, muon_policy policy) {
 
 muon_status cluster_assign(cluster *c, int32_t *owners) {
   muon_problem problem = {0};
-  const muon_status status = muon_plan_assign(&c->args, &problem, owners, c->costs);
+  muon_status status = muon_plan_problem(&c->args, &problem);
+  if (status == MUON_OK) status = muon_balance(&problem, c->args.policy, owners, c->costs);
+  if (status == MUON_OK) status = muon_costs_check_caps(&problem, c->costs);
   muon_problem_destroy(&problem);
   return status;
 }

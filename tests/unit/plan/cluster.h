@@ -43,7 +43,7 @@ void cluster_hold_momentum(cluster *c);
 void cluster_build(cluster *c);
 /* Fills owners and costs, and returns the step's time. */
 double cluster_balance(cluster *c, muon_policy policy);
-/* As the live optimizer does it, with a problem of its own. Fills the costs. */
+/* Balances a problem of its own, made and checked as the live optimizer's is. Fills the costs. */
 muon_status cluster_assign(cluster *c, int32_t *owners);
 int64_t cluster_sent_bytes(const cluster *c);
 void cluster_destroy(cluster *c);

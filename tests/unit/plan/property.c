@@ -1,4 +1,5 @@
 #include "cluster.h"
+#include "plan/assign.h"
 #include "plan/schedule.h"
 #include "plan/search.h"
 
@@ -127,6 +128,34 @@ Test(property, predicted_bytes_are_those_that_the_schedule_moves) {
       total += received[MUON_INTRA_NODE] + received[MUON_INTER_NODE];
     }
     cr_assert_eq(cluster_sent_bytes(&c), total, "seed %u", seed);
+    cluster_destroy(&c);
+  }
+}
+
+Test(property, rounds_fit_the_workspace_and_no_plain_policy_is_simulated_to_be_faster) {
+  for (unsigned seed = 0; seed < SEEDS / 2; seed++) {
+    build_random_cluster(seed);
+    muon_assign_args *args = &c.problem.args;
+    args->workspace_bytes = pick(0, 1) ? 0 : 1LL << pick(20, 32);
+    args->early = pick(0, 3) == 0;
+    args->delay = pick(0, 3) == 0;
+    args->gather_first = args->early || args->delay;
+    muon_simulation balanced = {0};
+    for (muon_policy policy = 0; muon_policy_name(policy); policy++) {
+      muon_assignment plan;
+      OK(muon_plan_assign(&c.problem, policy, NULL, &plan));
+      if (policy == MUON_POLICY_BALANCED) balanced = plan.simulation;
+      for (int32_t rank = 0; rank < c.args.member_count; rank++) {
+        const muon_rank_memory *m = &plan.simulation.ranks[rank].memory;
+        cr_assert_leq(2 * (m->peak.kept_bytes + m->slot_bytes[0] + m->slot_bytes[1]) +
+                          m->peak.sum_bytes + m->peak.scratch_bytes,
+                      m->cap_bytes, "seed %u, rank %d", seed, rank);
+      }
+      cr_assert(balanced.seconds <= 1.011 * fmax(plan.simulation.seconds, balanced.bound_seconds) ||
+                    muon_costs_check_caps(&c.problem, plan.costs) != MUON_OK,
+                "seed %u: %s", seed, muon_policy_name(policy));
+      muon_assignment_destroy(&plan);
+    }
     cluster_destroy(&c);
   }
 }
