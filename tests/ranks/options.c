@@ -91,6 +91,7 @@ static void updates_that_travel_during_the_pass_change_no_bit(const test_rig *ri
     m->config.early = early;
     m->config.delay = true;
     m->config.delay_after = 0;
+    m->config.look_ahead = 1.5;
     m->config.workspace_bytes = 1 << 16; /* for several rounds */
     OK(model_start(m));
     for (int step = 0; step < 7; step++) take_delayed_step(m, step);
