@@ -29,7 +29,8 @@ conda_provide() {
   fi
   [[ ! -d $1/conda-meta ]] || verb=install
   echo "Installing into $1: ${*:2}"
-  "$conda" "$verb" -y -q -p "$1" --override-channels -c conda-forge "${@:2}" &&
+  # --quiet would hide micromamba's errors too.
+  "$conda" "$verb" -y -p "$1" --override-channels -c conda-forge "${@:2}" >/dev/null &&
     printf '%s\n' "${@:2}" >>"$stamp"
 }
 
