@@ -30,7 +30,7 @@ def parse():
     parser.add_argument("--width", type=int, default=768, help="an expert's is twice that")
     parser.add_argument("--experts", type=int, default=4)
     parser.add_argument("--sequences", type=int, help=f"of {LENGTH} tokens in a batch")
-    parser.add_argument("--turns", type=int, default=3, help="of three timed steps for each loop")
+    parser.add_argument("--turns", type=int, default=3, help="of three timed steps each")
     parser.add_argument("--cores", type=int, nargs=2, help=argparse.SUPPRESS)
     return parser.parse_args()
 
@@ -104,9 +104,11 @@ def measure(arguments):
     if trainer.sequences is None:
         trainer.size_batch()
     times = {loop: [] for loop in trainer.optimizers}
-    for _ in range(arguments.turns):
+    for turn in range(arguments.turns):
         for loop, steps in times.items():
-            steps += trainer.turn(loop, 3)
+            # The embedded loops are there for comparison, and take every third turn.
+            if loop not in (EMBEDDED, BOTH) or turn % 3 == 0:
+                steps += trainer.turn(loop, 3)
     medians = {k: [*map(statistics.median, zip(*v, strict=True))] for k, v in times.items()}
     size = sum(param.numel() for param in trainer.model.parameters())
     print(f"{size / 1e6:.1f}M parameters, {trainer.sequences * LENGTH} tokens a step")
