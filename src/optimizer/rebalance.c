@@ -119,7 +119,7 @@ static muon_status rebalance(rebalancing *b, void *stream) {
 
 static muon_status run(muon_optimizer *optimizer, muon_rank_speed *speeds, int64_t *moved,
                        void *stream) {
-  const muon_world *world = muon_optimizer_world(optimizer);
+  const muon_world *world = optimizer->client.channel.world;
   rebalancing b = {optimizer};
   const muon_status status = rebalance(&b, stream);
   if (status == MUON_OK && speeds && b.speeds)
