@@ -253,18 +253,35 @@ static void start_step(simulator *s) {
   s->posted[0] = s->posted[1] = s->finished[0] = s->finished[1] = (cursor){0};
 }
 
+/* What may travel during the backward pass: all gradients but the last, and before them delayed
+ * updates (step/prefetch.h). Those still have to reach the GPU, and be applied. */
+static void hand_over(simulator *s) {
+  const muon_assign_args *args = &s->problem->args;
+  const bool prefetches = args->delay && !args->mixed;
+  if (prefetches) transfer(s, MUON_SCATTER, s->waves.count, s->waves.count);
+  transfer(s, MUON_GATHER, s->waves.count - 1, s->waves.count - 1);
+  for (int32_t rank = 0; rank < s->problem->first_owner; rank++) {
+    s->early[rank] = s->now[rank] - s->waves.model.verdict_seconds - s->busy[rank];
+    if (prefetches && args->gpu_profile)
+      s->early[rank] -=
+          (double)s->costs[rank].traffic.bytes[MUON_SCATTER] / args->profile->host_bytes_per_second;
+  }
+  transfer(s, MUON_GATHER, s->waves.count, s->waves.count);
+}
+
 /* The order of set_out() and run_rounds() in step/step.c. */
 static void run_step(simulator *s) {
+  const muon_assign_args *args = &s->problem->args;
   const int32_t waves = s->waves.count;
   start_step(s);
-  if (s->problem->args.early) {
-    transfer(s, MUON_GATHER, waves - 1, waves - 1);
-    for (int32_t rank = 0; rank < s->ranks; rank++)
-      s->early[rank] = s->now[rank] - s->waves.model.verdict_seconds;
-  }
-  if (s->problem->args.gather_first) transfer(s, MUON_GATHER, waves, waves);
-  if (s->problem->args.delay) transfer(s, MUON_SCATTER, waves, waves);
+  if (args->early) hand_over(s);
+  if (args->gather_first && !args->delay) transfer(s, MUON_GATHER, waves, waves);
   transfer(s, MUON_GATHER, 1, 0);
+  for (int32_t w = 0; args->delay && w < waves; w++) {
+    transfer(s, MUON_SCATTER, w + 1, 0);
+    transfer(s, MUON_GATHER, w + 2, w + 1);
+  }
+  if (args->delay) transfer(s, MUON_SCATTER, waves, waves);
   for (int32_t w = 0; w < waves; w++) {
     fill(s, MUON_LOCAL, blocked_until(s, w));
     transfer(s, MUON_GATHER, w + 2, w + 1);

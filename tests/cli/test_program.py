@@ -47,7 +47,8 @@ def test_a_service_on_the_hosts_is_judged_by_its_cores_its_link_and_the_pass(she
     least = usual["least_pass_seconds"]
     short, long = (plan(f"64 --pass-ms {1e3 * least * share}")["hosts"] for share in (0.5, 2))
     assert long["keeps_up"] and not short["keeps_up"]
-    assert short["saved_seconds"] == pytest.approx(long["saved_seconds"] - least / 2)
+    assert long["saved_seconds"] == pytest.approx(usual["saved_seconds"])
+    assert least / 3.01 < long["saved_seconds"] - short["saved_seconds"] < least / 1.99
     for slower in ("8", "64 --service-speed 0.5"):
         assert plan(slower)["hosts"]["least_pass_seconds"] > 1.3 * least
     assert plan("64 --host-link 100MB")["hosts"]["exposed_seconds"] > 2 * usual["exposed_seconds"]
