@@ -6,6 +6,7 @@ It exits with status 1 if a target is missed.
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -104,6 +105,10 @@ def memory():
         report(f"{name}: all the rest", (large - allowed * many) / MIB, None, 64, "MiB")
 
 
+def plan_of(arguments):
+    return json.loads(run(PROGRAM, "plan", "--json", *arguments.split()).stdout)
+
+
 def plan_cost(arguments):
     seconds, peaks = [], []
     for _ in range(ROUNDS):
@@ -116,7 +121,7 @@ def plan_cost(arguments):
 
 def planner():
     """Kimi K2, by the whole `muonshard plan` command"""
-    plan = json.loads(run(PROGRAM, "plan", KIMI, "--ranks=1024", "--json").stdout)
+    plan = plan_of(f"{KIMI} --ranks 1024")
     others = ", ".join(f"{name} {p['imbalance']:.2f}" for name, p in plan["policies"].items())
     report("1,024 ranks: slowest over the bound", plan["imbalance"], None, 1.02, "x", others)
     for layout in ("", "--pp 16 --ep 64", "--ep 128"):
@@ -130,9 +135,32 @@ def planner():
             report(f"{name}: memory for 10 x the layers", larger / peak, None, 12, "x")
 
 
+def waits():
+    """Simulated step time over the bound without waits, for H100s on 512 to 4,096 ranks"""
+    layouts = [  # the last three keep the links full, and have no target
+        ("--pp 16 --ep 16", (512, 1024, 2048, 4096), 1.05),
+        ("--pp 16 --ep 64", (1024, 2048, 4096), 1.05),
+        ("--pp 8 --ep 64", (512, 1024, 2048), 1.05),
+        ("--pp 16 --ep 64 --fsdp 64", (2048, 4096), None),
+        ("--pp 8 --ep 64", (4096,), None),
+        ("--ep 64", (512, 4096), None),
+    ]
+    for model in ("kimi-k2", "deepseek-v3"):
+        for layout, counts, most in layouts:
+            plans = [plan_of(f"{MODELS}/{model}.json --ranks {n} {layout}") for n in counts]
+            ratios = [p["predicted_seconds"] / p["seconds_without_waits"] for p in plans]
+            detail = ", ".join(
+                f"{p['trainers']}: {milliseconds(p['predicted_seconds'])} {ratio:.3f}"
+                for p, ratio in zip(plans, ratios, strict=True)
+            )
+            report(f"{model} {layout}, the worst", max(ratios), None, most, "x", detail)
+
+
 def prediction():
-    """Predicted over measured step time, minus 1, on shapes that the profile did not time"""
+    """Simulated over measured step time, minus 1, on shapes that the profile did not time"""
     mixture = "--shape 12x704x1536 --shape 1536x1536 --shape 320x1536 --shape 1536x3000"
+    uneven = "--shape 2048x2048 --shape 200x256x1024 --workspace 384MiB"
+    thin = "--shape 64x32768 --dtype bf16 --steps 21"
     cases = [
         ("Qwen3 experts, 1 rank", EXPERTS, 1, 0),
         ("Qwen3 experts, EP 2", f"{EXPERTS} --ep 2", 2, 0),
@@ -143,6 +171,8 @@ def prediction():
         ("mixed shapes, FSDP 2", mixture, 2, 0),
         ("mixed shapes, round robin", f"{mixture} --policy round_robin --dtype bf16", 2, 0),
         ("mixed shapes, gram_ns", f"{mixture} --method gram_ns", 2, 0),
+        ("one large among small, partial DDP", f"{uneven} --fsdp 1 --gradients partial", 2, 0),
+        ("one thin matrix, so both sides wait", f"{thin} --momentum-on holders", 1, 1),
         ("a layer of OLMoE, EP 2", f"{MODELS}/olmoe-1b-7b.json --layers 1 --ep 2 --steps 1", 2, 0),
     ]
     with tempfile.TemporaryDirectory() as folder:
@@ -157,7 +187,12 @@ def prediction():
             steps = [bench(command, trainers, services) for _ in range(launches)]
             predicted = steps[0]["predicted_seconds"]
             measured = statistics.median(step["step_seconds"] for step in steps)
-            detail = f"{milliseconds(predicted)} against {milliseconds(measured)}"
+            ranks = f"--ranks {trainers} --service-ranks {services}"
+            offline = plan_of(f"{re.sub(r'--steps [0-9]+', '', command)} {ranks}")
+            detail = (
+                f"{milliseconds(predicted)} against {milliseconds(measured)}; "
+                f"{milliseconds(offline['seconds_without_waits'])} without waits"
+            )
             report(name, 100 * (predicted / measured - 1), -15, 15, "%", detail)
 
 
@@ -183,7 +218,8 @@ def payload():
 
 
 def main():
-    parts = {f.__name__: f for f in (gemm, ranks, memory, planner, prediction, delay, payload)}
+    functions = (gemm, ranks, memory, planner, waits, prediction, delay, payload)
+    parts = {f.__name__: f for f in functions}
     parser = argparse.ArgumentParser(prog="tests/bench/targets", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)} (all)")
     chosen = parser.parse_args().parts or parts

@@ -7,6 +7,7 @@
 
 /* Waking a thread takes about as long as this many FLOPs. */
 #define FLOPS_PER_THREAD 4e6
+#define FLOPS_PER_INTERLUDE 1e8 /* a loop of about half a millisecond */
 
 /* The plain modes round to nearest and mask every exception. */
 #if defined(__x86_64__)
@@ -80,6 +81,9 @@ static muon_status run_within_task(muon_cpu *worker, const muon_loop *loop) {
 
 muon_status muon_cpu_for(muon_device *device, const muon_loop *loop) {
   muon_cpu *cpu = (muon_cpu *)device;
+  /* A peer's transfer would otherwise stand still for as long as a large matrix takes. */
+  if (device->kind == MUON_DEVICE_CPU && loop->flops >= FLOPS_PER_INTERLUDE)
+    muon_device_interlude(device);
   if (!cpu->workers) return run_within_task(cpu, loop);
   team shared = {.loop = loop, .error = muon_error_buffer()};
   const int64_t useful = muon_min(loop->count, (int64_t)fmin(loop->flops / FLOPS_PER_THREAD, 1e6));
@@ -121,7 +125,11 @@ typedef struct spread_args {
 static muon_status run_task(muon_cpu *worker, int64_t index, void *context) {
   const spread_args *args = context;
   const int32_t slot = (int32_t)(worker - args->cpu->workers);
-  if (slot == 0) muon_device_interlude(&args->cpu->base);
+  if (slot == 0) { /* the calling thread */
+    worker->base.interlude = args->cpu->base.interlude;
+    worker->base.interlude_context = args->cpu->base.interlude_context;
+    muon_device_interlude(&worker->base);
+  }
   return args->task(&worker->base, slot, index, args->context);
 }
 
