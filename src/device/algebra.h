@@ -288,6 +288,8 @@ typedef struct muon_gain {
   float argument;
 } muon_gain;
 
+#define MUON_FORESEEN 3
+
 typedef muon_status (*muon_task)(muon_device *worker, int32_t slot, int64_t index, void *context);
 
 struct muon_algebra {
@@ -349,6 +351,11 @@ struct muon_algebra {
   /* NULL except on the CPU. The spare memory that muon_product.fixed_point needs on stacks of at
    * most side x length elements, or 0 if this processor has no such products. */
   int64_t (*fixed_point_bytes)(const muon_device *device, int64_t side, int64_t length);
+
+  /* NULL except on the CPU. A hint that a task will read these matrices next, in this order. Its
+   * products may then fetch them from memory while they compute. It replaces the last hint. */
+  void (*foresee)(muon_device *worker, const muon_view views[MUON_FORESEEN], int64_t rows,
+                  int64_t cols);
 
   /* NULL except on the CPU. Runs the tasks, each of about `flops`, and returns when all are done.
    * Tasks that run together have different slots, below the lesser of `count` and the threads. A

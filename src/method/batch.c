@@ -115,14 +115,25 @@ static muon_status run_alone(const muon_frame *frame, void *scratch, int32_t *ou
   return is_empty(flags) || muon_has_failed(flags) ? repair(frame, flags, outcome) : MUON_OK;
 }
 
+/* Past this size, what is fetched early has left the L2 cache again before it is needed. */
+#define MOST_FORESEEN_ELEMENTS (INT64_C(128) << 10)
+
+static void foresee(const muon_frame *frame, muon_view weight, const muon_job *next) {
+  const int64_t rows = frame->recipe->rows, cols = frame->recipe->cols;
+  const muon_view views[MUON_FORESEEN] = {weight, next->gradient, muon_job_momentum(next, cols)};
+  if (rows * cols <= MOST_FORESEEN_ELEMENTS)
+    muon_frame_algebra(frame)->foresee(frame->work.device, views, rows, cols);
+}
+
 static muon_status run_task(muon_device *worker, int32_t slot, int64_t task, void *context) {
   const task_list *tasks = context;
   const muon_batch *batch = tasks->batch;
   char *scratch = (char *)batch->scratch + slot * tasks->slot_bytes;
   const int64_t first = task * tasks->matrices_per_task;
+  const int64_t end = muon_min(first + tasks->matrices_per_task, batch->count);
   muon_frame frame;
   muon_frame_place(worker, batch->recipe, tasks->type, 1, NULL, scratch, &frame);
-  for (int64_t i = first; i < muon_min(first + tasks->matrices_per_task, batch->count); i++) {
+  for (int64_t i = first; i < end; i++) {
     const muon_view weight = batch->jobs[i].weight;
     muon_job job = batch->jobs[i];
     /* An update that is only scratch goes where the thread's last one was, which is in the cache.
@@ -132,23 +143,27 @@ static muon_status run_task(muon_device *worker, int32_t slot, int64_t task, voi
     bool redone = false;
     frame.work.jobs = &job;
     frame.redone = &redone;
+    foresee(&frame, weight, i + 1 < end ? &batch->jobs[i + 1] : &(muon_job){0});
     MUON_TRY(run_alone(&frame, scratch, &batch->flags[i]));
     if (weight.data) MUON_TRY(blend(&frame, weight, job.decay, job.rate, job.update));
   }
   return MUON_OK;
 }
 
-/* What a matrix costs the CPU beyond its arithmetic, in FLOPs that take as long, and the least work
- * that is worth a task: about 30 us. */
+/* What a matrix costs the CPU beyond its arithmetic, in FLOPs that take as long. */
 #define FLOPS_PER_MATRIX 2e5
 #define FLOPS_PER_ELEMENT 128
-#define FLOPS_PER_TASK 8e6
+/* A task takes about a millisecond's worth of matrices, if that leaves each thread a few tasks. */
+#define FLOPS_PER_TASK 3e8
+#define TASKS_PER_THREAD 8
 
 static muon_status spread(muon_device *device, const muon_batch *batch) {
   const muon_recipe *recipe = batch->recipe;
   const double flops = muon_recipe_flops(recipe).total + FLOPS_PER_MATRIX +
                        FLOPS_PER_ELEMENT * (double)(recipe->rows * recipe->cols);
-  const int64_t per_task = muon_min(1 + (int64_t)(FLOPS_PER_TASK / flops), batch->count);
+  const int64_t per_task =
+      muon_min(1 + (int64_t)(FLOPS_PER_TASK / flops),
+               muon_max(batch->count / ((int64_t)TASKS_PER_THREAD * device->threads), 1));
   task_list tasks = {batch, fastest_type(device, recipe), slot_bytes(device, recipe), per_task};
   return device->table->algebra->spread(device, muon_ceil_div(batch->count, per_task),
                                         flops * (double)per_task, run_task, &tasks);

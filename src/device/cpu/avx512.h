@@ -49,6 +49,29 @@ static inline int64_t muon_block_vectors(const muon_epilogue *out, int64_t row, 
   return muon_min((end - col + MUON_VECTOR - 1) / MUON_VECTOR, MUON_BLOCK_VECTORS);
 }
 
+/* Takes up to `count` of the lines that the worker has foreseen, for a loop that fetches one in
+ * each turn. Without any, it gives the loop a step of 0. */
+typedef struct muon_fetcher {
+  const char *next;
+  int64_t step_bytes;
+} muon_fetcher;
+
+static inline muon_fetcher muon_fetcher_for(muon_cpu *worker, int64_t count) {
+  for (muon_lines *lines = worker->foreseen; lines < worker->foreseen + MUON_FORESEEN; lines++) {
+    if (lines->count <= 0) continue;
+    const muon_fetcher fetcher = {lines->next, MUON_LINE_BYTES};
+    lines->next += count * MUON_LINE_BYTES;
+    lines->count -= count;
+    return fetcher;
+  }
+  return (muon_fetcher){(const char *)worker, 0};
+}
+
+static inline void muon_fetch(muon_fetcher *fetcher) {
+  __builtin_prefetch(fetcher->next, 0, 2);
+  fetcher->next += fetcher->step_bytes;
+}
+
 MUON_UNROLLED __m512 muon_block_load(const float *row, muon_corner at, int v, int vectors) {
   return v + 1 < vectors ? _mm512_loadu_ps(row + v * MUON_VECTOR)
                          : _mm512_maskz_loadu_ps(at.last, row + v * MUON_VECTOR);

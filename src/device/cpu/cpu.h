@@ -35,15 +35,24 @@
 #define MUON_TILE INT64_C(384)
 #define MUON_WORKER_BYTES (4 * MUON_TILE * MUON_TILE * (int64_t)sizeof(float))
 
+/* Cache lines that will be needed soon. */
+typedef struct muon_lines {
+  const char *next;
+  int64_t count;
+} muon_lines;
+
+#define MUON_LINE_BYTES 64
+
 typedef struct muon_cpu {
   muon_device base;
   muon_allocator allocator;
-  struct muon_cpu *workers;     /* one per thread; NULL in a worker */
-  float *tiles;                 /* a worker's own: for a result, two operands and a sum */
-  struct muon_matmuls *matmuls; /* a worker's own, once it has multiplied bf16 */
-  bool has_kernels;             /* the processor can run those of avx512.h */
-  bool has_team;                /* its threads have been started */
-  bool has_multiplied;          /* so oneDNN is set up */
+  struct muon_cpu *workers;           /* one per thread; NULL in a worker */
+  float *tiles;                       /* a worker's own: for a result, two operands and a sum */
+  struct muon_matmuls *matmuls;       /* a worker's own, once it has multiplied bf16 */
+  muon_lines foreseen[MUON_FORESEEN]; /* a worker's own; see muon_algebra.foresee */
+  bool has_kernels;                   /* the processor can run those of avx512.h */
+  bool has_team;                      /* its threads have been started */
+  bool has_multiplied;                /* so oneDNN is set up */
 } muon_cpu;
 
 muon_status muon_cpu_open(muon_device_kind kind, const muon_resources *resources,

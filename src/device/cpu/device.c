@@ -114,6 +114,17 @@ static int64_t spare_bytes(const muon_device *device, int64_t count, int64_t sid
   return 0;
 }
 
+static void foresee(muon_device *worker, const muon_view views[MUON_FORESEEN], int64_t rows,
+                    int64_t cols) {
+  for (int i = 0; i < MUON_FORESEEN; i++) {
+    const muon_view *v = &views[i];
+    const bool dense = v->data && ((v->row_stride == cols && v->col_stride == 1) ||
+                                   (v->row_stride == 1 && v->col_stride == rows));
+    const int64_t bytes = dense ? rows * cols * muon_dtype_bytes(v->type) : 0;
+    ((muon_cpu *)worker)->foreseen[i] = (muon_lines){v->data, bytes / MUON_LINE_BYTES};
+  }
+}
+
 static void close_device(muon_device *device) {
   muon_cpu *cpu = (muon_cpu *)device;
   for (int32_t i = 0; cpu->workers && i < device->threads; i++) {
@@ -138,9 +149,12 @@ static void close_device(muon_device *device) {
   .mark = mark, .blend = muon_cpu_blend, .measure = muon_cpu_measure,                              \
   .momentum = muon_cpu_momentum, .normalize = muon_cpu_normalize
 
-static const muon_algebra cpu_algebra = {
-    SHARED_ALGEBRA, .sum_inverses = muon_cpu_sum_inverses, .fast_half = muon_cpu_has_amx,
-    .fixed_point_bytes = muon_cpu_fixed_point_bytes, .spread = muon_cpu_spread};
+static const muon_algebra cpu_algebra = {SHARED_ALGEBRA,
+                                         .sum_inverses = muon_cpu_sum_inverses,
+                                         .foresee = foresee,
+                                         .fast_half = muon_cpu_has_amx,
+                                         .fixed_point_bytes = muon_cpu_fixed_point_bytes,
+                                         .spread = muon_cpu_spread};
 static const muon_device_table cpu_table = {SHARED_TABLE, .algebra = &cpu_algebra};
 
 /* Without `spread`, the methods batch and defer their fallbacks as they do on a GPU. */

@@ -209,6 +209,7 @@ static muon_status pack_all(muon_device *device, packing *p) {
 typedef struct fixed_job {
   const muon_product *product;
   muon_epilogue *out;
+  muon_cpu *worker;
   packing a;
   packing b;
   /* For x x^T of several slabs: the earlier ones' sums, by block. Otherwise NULL. */
@@ -224,13 +225,15 @@ MUON_UNROLLED __m512i add_pairs(__m512i sums, __m512i a, __m512i b) {
 }
 
 /* `a` is a chunk's lanes for the block's rows, and `b` the chunk of its first vector. */
-MUON_UNROLLED void add_chunk(const int32_t *a, const __m512i *b, int64_t b_step, muon_span pairs,
-                             int vectors, muon_sums sums) {
+MUON_UNROLLED void add_chunk(muon_cpu *worker, const int32_t *a, const __m512i *b, int64_t b_step,
+                             muon_span pairs, int vectors, muon_sums sums) {
   __m512i exact[MUON_BLOCK_ROWS][MUON_BLOCK_VECTORS];
   MUON_EACH_ROW(i) {
     MUON_EACH_VECTOR(v, vectors) { exact[i][v] = _mm512_setzero_si512(); }
   }
+  muon_fetcher fetcher = muon_fetcher_for(worker, pairs.to - pairs.from);
   for (int64_t k = 1 + pairs.from; k <= pairs.to; k++) {
+    muon_fetch(&fetcher);
     __m512i right[MUON_BLOCK_VECTORS];
     MUON_EACH_VECTOR(v, vectors) { right[v] = b[v * b_step + k]; }
     MUON_EACH_ROW(i) {
@@ -304,7 +307,8 @@ MUON_UNROLLED void multiply_block(const fixed_job *job, int64_t row, int64_t col
   for (int64_t term = packed.from; term < packed.to; term += CHUNK) {
     const int64_t from = muon_max(needed.from - term, 0);
     const int64_t to = muon_min(muon_min(needed.to, packed.to) - term, CHUNK);
-    if (from < to) add_chunk(a, b, b_step, (muon_span){from / 2, (to + 1) / 2}, vectors, sums);
+    if (from < to)
+      add_chunk(job->worker, a, b, b_step, (muon_span){from / 2, (to + 1) / 2}, vectors, sums);
     a += CHUNK_VECTORS * MUON_VECTOR;
     b += CHUNK_VECTORS;
   }
@@ -335,8 +339,8 @@ MUON_AVX512 static void multiply_area(const fixed_job *job, muon_rectangle area,
 
 /* The longest columns come first. */
 static muon_status gram_task(muon_cpu *worker, int64_t index, void *context) {
-  (void)worker;
-  const fixed_job *job = context;
+  fixed_job own = *(const fixed_job *)context, *job = &own;
+  own.worker = worker;
   const int64_t col = index * MUON_BLOCK_COLS;
   const muon_rectangle area = {col, col, job->out->rows - col, MUON_BLOCK_COLS};
   multiply_area(job, area, area.rows);
@@ -364,6 +368,7 @@ static muon_status multiply_gram(const muon_work *work, fixed_job *job) {
 
 static muon_status strip_task(muon_cpu *worker, int64_t index, void *context) {
   fixed_job job = *(const fixed_job *)context;
+  job.worker = worker;
   packing *strip = job.a_is_long ? &job.a : &job.b;
   const int64_t first = index * job.strip_lines;
   strip->first_line = first;
@@ -415,6 +420,7 @@ muon_status muon_fixed_product(const muon_work *work, const muon_product *p, con
   const muon_span terms = {0, p->a.cols};
   fixed_job job = {p,
                    out,
+                   NULL,
                    {a->data, a->row_stride, a->col_stride, out->rows, .terms = terms},
                    {b->data, b->col_stride, b->row_stride, out->cols, .terms = terms}};
   return muon_is_gram(p) ? multiply_gram(work, &job) : multiply_strips(work, &job);

@@ -93,12 +93,18 @@ void muon_run_store(const muon_view *view, int64_t row, int64_t col, int64_t cou
   }
 }
 
+/* Gradients come from main memory in small pages, at whose ends the processor's prefetcher stops.
+ */
+enum { PREFETCH_FLOATS = 2048, LINE_FLOATS = 16 };
+
 MUON_VECTORIZED static void add_squares(double *restrict lanes, const float *restrict values,
                                         int64_t count) {
   double sums[MUON_LANES];
   memcpy(sums, lanes, sizeof sums);
   int64_t at = 0;
   for (; at + MUON_LANES <= count; at += MUON_LANES) {
+    for (int i = 0; i < MUON_LANES; i += LINE_FLOATS)
+      __builtin_prefetch(values + at + i + PREFETCH_FLOATS, 0, 2);
     for (int i = 0; i < MUON_LANES; i++) sums[i] += (double)values[at + i] * values[at + i];
   }
   memcpy(lanes, sums, sizeof sums);
