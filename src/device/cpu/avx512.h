@@ -49,27 +49,27 @@ static inline int64_t muon_block_vectors(const muon_epilogue *out, int64_t row, 
   return muon_min((end - col + MUON_VECTOR - 1) / MUON_VECTOR, MUON_BLOCK_VECTORS);
 }
 
-/* Takes up to `count` of the lines that the worker has foreseen, for a loop that fetches one in
- * each turn. Without any, it gives the loop a step of 0. */
-typedef struct muon_fetcher {
-  const char *next;
-  int64_t step_bytes;
-} muon_fetcher;
-
-static inline muon_fetcher muon_fetcher_for(muon_cpu *worker, int64_t count) {
-  for (muon_lines *lines = worker->foreseen; lines < worker->foreseen + MUON_FORESEEN; lines++) {
-    if (lines->count <= 0) continue;
-    const muon_fetcher fetcher = {lines->next, MUON_LINE_BYTES};
-    lines->next += count * MUON_LINE_BYTES;
-    lines->count -= count;
-    return fetcher;
+/* Asks the L2 cache for a block's part of a matrix, which the block will need when it finishes. */
+MUON_UNROLLED void muon_block_fetch(const void *data, int64_t ld, muon_dtype type, muon_corner at,
+                                    int vectors) {
+  const int64_t bytes = muon_dtype_bytes(type);
+  const char *row = (const char *)data + (at.row * ld + at.col) * bytes;
+  for (int64_t i = 0; i < at.rows; i++, row += ld * bytes) {
+    MUON_EACH_VECTOR(v, vectors) { __builtin_prefetch(row + v * MUON_VECTOR * bytes, 0, 2); }
   }
-  return (muon_fetcher){(const char *)worker, 0};
 }
 
-static inline void muon_fetch(muon_fetcher *fetcher) {
-  __builtin_prefetch(fetcher->next, 0, 2);
-  fetcher->next += fetcher->step_bytes;
+/* Likewise for the result and the terms of the sum, if the matrices are too large for that cache.
+ */
+MUON_UNROLLED void muon_block_fetch_epilogue(const muon_epilogue *out, muon_corner at,
+                                             int vectors) {
+  if (!out->is_large) return;
+  if (out->to.col_stride == 1)
+    muon_block_fetch(out->to.data, out->to.row_stride, out->to.type, at, vectors);
+  for (int t = 0; t < out->term_count; t++) {
+    if (out->terms[t].data != out->to.data)
+      muon_block_fetch(out->terms[t].data, out->terms[t].ld, MUON_F32, at, vectors);
+  }
 }
 
 MUON_UNROLLED __m512 muon_block_load(const float *row, muon_corner at, int v, int vectors) {

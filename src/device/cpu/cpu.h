@@ -190,6 +190,7 @@ typedef struct muon_epilogue {
   } terms[MUON_MAX_TERMS];
   bool lower;    /* blocks above the diagonal are left out */
   bool mirrored; /* and then copied from below it */
+  bool is_large; /* it is unlikely to be in the L2 cache */
   bool is_update;
   double squares; /* of an update */
 } muon_epilogue;

@@ -11,6 +11,7 @@ MUON_UNROLLED void add_terms(const float *const a[MUON_BLOCK_ROWS], int64_t a_st
   b += terms.from * ldb;
   for (int64_t k = terms.from * a_step; k < terms.to * a_step; k += a_step, b += ldb) {
     __m512 right[MUON_BLOCK_VECTORS];
+    __builtin_prefetch(a[0] + k + MUON_VECTOR, 0, 2); /* for later blocks, if a is transposed */
     MUON_EACH_VECTOR(v, used) { right[v] = muon_block_load(b, at, v, vectors); }
     MUON_EACH_ROW(i) {
       const __m512 left = _mm512_set1_ps(a[i][k]);
@@ -33,6 +34,7 @@ MUON_UNROLLED void multiply_block(const muon_product *p, const muon_view *a, con
     MUON_EACH_VECTOR(v, vectors) { sums[i][v] = _mm512_setzero_ps(); }
   }
   const float *right = b->data;
+  muon_block_fetch_epilogue(out, at, vectors);
   /* The vectors of a lower triangular b begin one after another. */
   MUON_EACH_VECTOR(v, vectors) {
     const bool last = v + 1 == vectors;

@@ -73,6 +73,7 @@ MUON_UNROLLED __m512 find_units(const float *from, int64_t ld, __mmask16 used, i
     for (int w = 0; w < WAYS; w++) {
       if (k + w >= terms) break;
       const __m512 x = _mm512_maskz_loadu_ps(used, from + (k + w) * ld);
+      __builtin_prefetch(from + (k + w) * ld + 2 * MUON_VECTOR, 0, 2); /* a later panel's */
       squares[w] = _mm512_fmadd_ps(x, x, squares[w]);
       largest[w] = _mm512_range_ps(largest[w], x, LARGER_MAGNITUDE);
     }
@@ -143,6 +144,7 @@ MUON_UNROLLED void turn_chunk(const float *from, int64_t ld, int64_t lines, int6
 #pragma GCC unroll 16
     for (int i = 0; i < MUON_VECTOR; i++) {
       x[i] = _mm512_maskz_loadu_ps(used, row);
+      __builtin_prefetch(row + CHUNK, 0, 2);
       row += i + 1 < lines ? ld : 0;
     }
     transpose(x);
@@ -224,16 +226,29 @@ MUON_UNROLLED __m512i add_pairs(__m512i sums, __m512i a, __m512i b) {
   return sums;
 }
 
-/* `a` is a chunk's lanes for the block's rows, and `b` the chunk of its first vector. */
-MUON_UNROLLED void add_chunk(muon_cpu *worker, const int32_t *a, const __m512i *b, int64_t b_step,
-                             muon_span pairs, int vectors, muon_sums sums) {
+/* Takes `count` of the cache lines that the worker has foreseen, or returns NULL. */
+static const void *take_foreseen(muon_cpu *worker, int64_t count) {
+  for (muon_lines *lines = worker->foreseen; lines < worker->foreseen + MUON_FORESEEN; lines++) {
+    if (lines->count <= 0) continue;
+    const char *first = lines->next;
+    lines->next += count * MUON_LINE_BYTES;
+    lines->count -= count;
+    return first;
+  }
+  return NULL;
+}
+
+/* `a` is a chunk's lanes for the block's rows, and `b` the chunk of its first vector. With each
+ * pair, a cache line from `later` on is fetched. */
+MUON_UNROLLED void add_chunk(const int32_t *a, const __m512i *b, int64_t b_step, muon_span pairs,
+                             const char *later, int vectors, muon_sums sums) {
   __m512i exact[MUON_BLOCK_ROWS][MUON_BLOCK_VECTORS];
   MUON_EACH_ROW(i) {
     MUON_EACH_VECTOR(v, vectors) { exact[i][v] = _mm512_setzero_si512(); }
   }
-  muon_fetcher fetcher = muon_fetcher_for(worker, pairs.to - pairs.from);
   for (int64_t k = 1 + pairs.from; k <= pairs.to; k++) {
-    muon_fetch(&fetcher);
+    __builtin_prefetch(later, 0, 2);
+    later += MUON_LINE_BYTES;
     __m512i right[MUON_BLOCK_VECTORS];
     MUON_EACH_VECTOR(v, vectors) { right[v] = b[v * b_step + k]; }
     MUON_EACH_ROW(i) {
@@ -304,11 +319,20 @@ MUON_UNROLLED void multiply_block(const fixed_job *job, int64_t row, int64_t col
   MUON_EACH_ROW(i) {
     MUON_EACH_VECTOR(v, vectors) { sums[i][v] = _mm512_setzero_ps(); }
   }
+  const packing *other = job->a.diagonal ? &job->b : &job->a;
+  if (job->out->is_large && (job->a.diagonal || job->b.diagonal))
+    muon_block_fetch(other->data, other->line_stride * other->term_stride, MUON_F32, at, vectors);
+  muon_block_fetch_epilogue(job->out, at, vectors);
+  /* The blocks that share panels of the operand that streams by fetch its next ones. */
+  const int64_t ahead = (3 + (job->a_is_long ? row / MUON_BLOCK_ROWS % 3 : 0)) * b_step;
   for (int64_t term = packed.from; term < packed.to; term += CHUNK) {
-    const int64_t from = muon_max(needed.from - term, 0);
-    const int64_t to = muon_min(muon_min(needed.to, packed.to) - term, CHUNK);
-    if (from < to)
-      add_chunk(job->worker, a, b, b_step, (muon_span){from / 2, (to + 1) / 2}, vectors, sums);
+    const muon_span pairs = {muon_max(needed.from - term, 0) / 2,
+                             (muon_min(muon_min(needed.to, packed.to) - term, CHUNK) + 1) / 2};
+    if (pairs.from < pairs.to) {
+      const void *later = take_foreseen(job->worker, pairs.to - pairs.from);
+      if (!later) later = (job->a_is_long ? b : (const __m512i *)a) + ahead + pairs.from;
+      add_chunk(a, b, b_step, pairs, later, vectors, sums);
+    }
     a += CHUNK_VECTORS * MUON_VECTOR;
     b += CHUNK_VECTORS;
   }

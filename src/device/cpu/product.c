@@ -31,6 +31,7 @@ static void describe_output(const muon_work *work, int64_t matrix, const muon_pr
   out->identity = p->sum.identity;
   out->lower = p->d_fill != MUON_FILL_FULL;
   out->mirrored = p->d_fill == MUON_FILL_SYMMETRIC;
+  out->is_large = out->rows * out->cols >= MUON_TILE * MUON_TILE;
   out->squares = 0;
   out->term_count = 0;
   for (const muon_term *term = p->sum.terms; term < p->sum.terms + MUON_MAX_TERMS; term++) {

@@ -5,6 +5,7 @@ The exit status is 1 if one of muonshard's results leaves the band.
 """
 
 import argparse
+import ctypes
 import os
 import platform
 import re
@@ -78,8 +79,18 @@ def section(outcome: Outcome, setting: str) -> str:
     return "\n\n".join(parts)
 
 
+def keep_freed_memory() -> None:
+    """glibc would hand the peers' temporaries back to the kernel, and they would pay for page
+    faults at every step. A trainer avoids that with such settings, or with tcmalloc."""
+    trim_threshold, mmap_max = -1, -4  # from malloc.h
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(trim_threshold, 2**31 - 1)
+    mallopt(mmap_max, 0)
+
+
 def main() -> int:
     options = parse_options()
+    keep_freed_memory()
     machine = hardware(options.device)
     strays = []
     for name in options.suites:

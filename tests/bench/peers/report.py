@@ -49,7 +49,7 @@ def rows_table(rows: list[Row], peers: tuple[str, ...]) -> str:
             leads = (peers, row.in_band(peers))
             lines[-1] += [f"{row.speedup(names[0], of):.2f}" if of else "" for of in leads]
     spread = statistics.median(r.spread for row in rows for r in row.results.values())
-    return f"{markdown(lines)}\n\nA cell's runs typically range over {spread:.0%} of their median."
+    return f"{markdown(lines)}\n\nA step is typically {spread:.0%} off its cell's median."
 
 
 def targets_table(targets: list[Target]) -> str:

@@ -9,16 +9,16 @@ import torch
 import torch.distributed as dist
 from workloads import Accuracy
 
-# A slow contender stops after two runs that took this long together.
+# A slow contender stops after two turns that took this long together.
 ENOUGH_SECONDS = 0.6
-# A quicker call is repeated within a run, which then counts the mean.
-LEAST_RUN_SECONDS = 0.01
+# A quicker call is repeated within its turn.
+LEAST_TURN_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
 class Result:
     seconds: float  # the median
-    spread: float  # the range of the runs over their median
+    spread: float  # the runs' median distance from their median, over that
     accuracy: Accuracy | None
 
 
@@ -48,13 +48,14 @@ def now(device: str) -> float:
     return time.perf_counter()
 
 
-def run_seconds(call: Callable[[], object], device: str) -> float:
-    start, count, seconds = now(device), 0, 0.0
+def take_turn(call: Callable[[], object], device: str) -> list[float]:
+    times: list[float] = []
     # Ranks could disagree on the time, so they make one call.
-    while count == 0 or (seconds < LEAST_RUN_SECONDS and not dist.is_initialized()):
+    while not times or (sum(times) < LEAST_TURN_SECONDS and not dist.is_initialized()):
+        start = now(device)
         call()
-        count, seconds = count + 1, now(device) - start
-    return seconds / count
+        times.append(now(device) - start)
+    return times
 
 
 def race(
@@ -71,9 +72,10 @@ def race(
             # Ranks could disagree on this, so they take every turn.
             if turn >= 2 and sum(runs[name]) > ENOUGH_SECONDS and not dist.is_initialized():
                 continue
-            runs[name].append(run_seconds(calls[name], device))
-    medians = {name: statistics.median(times) for name, times in runs.items()}
-    return {
-        name: Result(medians[name], (max(times) - min(times)) / medians[name], accuracies.get(name))
-        for name, times in runs.items()
-    }
+            runs[name] += take_turn(calls[name], device)
+    results = {}
+    for name, times in runs.items():
+        median = statistics.median(times)
+        spread = statistics.median(abs(seconds - median) for seconds in times) / median
+        results[name] = Result(median, spread, accuracies.get(name))
+    return results
