@@ -4,11 +4,13 @@
  *   gpu-workload --shapes CONFIG.json       lists the ROWS COLS of a model's matrices instead
  *   gpu-workload                            prints the device's name
  *
- * CALL is `orthogonalize`, on bf16, or `step`, on one fp32 parameter. Each workload runs twice, and
- * one line gives the times at which the second run began and ended, by the launch log's clock. */
+ * CALL is `orthogonalize`, on bf16, or `step`, on one fp32 parameter, or the name of a rule for a
+ * step with that. Each workload runs twice, and one line gives the times at which the second run
+ * began and ended, by the launch log's clock. */
 #include "device/algebra.h"
 #include "device/startup.h"
 #include "format/model_file.h"
+#include "optimizer/optimizer.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -78,14 +80,22 @@ static muon_status orthogonalize(workload *w, const muon_config *config) {
   return status;
 }
 
-static muon_status step(workload *w, const muon_config *config) {
+static const struct {
+  const char *call;
+  muon_parameter rules;
+} STEPS[] = {{"step"},
+             {"normuon", {.normalize = MUON_NORMALIZE_LONG_SIDE}},
+             {"cautious", {.cautious = true}},
+             {"hyperball", {.hyperball = true}},
+             {"bf16_momentum", {.momentum_type = MUON_BF16}}};
+
+static muon_status step(workload *w, const muon_config *config, const muon_parameter *rules) {
   MUON_TRY(make_tensors(w, MUON_F32));
-  const muon_piece piece = {.parameter = {.name = "experts",
-                                          .dims = 3,
-                                          .shape = {w->shape[0], w->shape[1], w->shape[2]},
-                                          .method = w->method},
-                            .whole = true,
-                            .weight.data = w->tensors[1]};
+  muon_piece piece = {*rules, .whole = true, .weight.data = w->tensors[1]};
+  piece.parameter.name = "experts";
+  piece.parameter.dims = 3;
+  memcpy(piece.parameter.shape, w->shape, sizeof w->shape);
+  piece.parameter.method = w->method;
   const muon_step_args args = {.groups = &(muon_group)MUON_GROUP_INIT,
                                .group_count = 1,
                                .gradients = &(muon_gradient){.tensor.data = w->tensors[0]}};
@@ -93,6 +103,8 @@ static muon_status step(workload *w, const muon_config *config) {
   muon_optimizer *optimizer = NULL;
   MUON_TRY(muon_world_create_linked(NULL, NULL, &world));
   MUON_TRY(muon_optimizer_create(world, config, &piece, 1, &optimizer));
+  optimizer->engine->stepper.hyperball.checked =
+      true; /* in a dry run every weight reads as zeros */
   MUON_TRY(run_twice(w, step_once, optimizer, &args));
   return muon_world_destroy(world);
 }
@@ -102,14 +114,16 @@ static muon_status run(workload *w, char *text) {
   char *floor = strsep(&text, ":");
   const char *method = strsep(&floor, "@");
   for (int i = 0; i < 3; i++) w->shape[i] = text ? strtol(strsep(&text, "x"), NULL, 10) : 0;
-  const bool steps = strcmp(call, "step") == 0;
+  const muon_parameter *steps = NULL;
+  for (size_t i = 0; i < sizeof STEPS / sizeof *STEPS; i++)
+    if (strcmp(call, STEPS[i].call) == 0) steps = &STEPS[i].rules;
   MUON_REQUIRE((steps || strcmp(call, "orthogonalize") == 0) && w->shape[0] > 0 &&
                    w->shape[1] > 0 && w->shape[2] > 0 && w->shape[2] % 8 == 0,
                "a workload is CALL:METHOD[@FLOOR]:COUNTxROWSxCOLS, with COLS a multiple of 8");
   MUON_TRY(muon_method_parse(method, &w->method.method));
   w->method.floor = floor ? strtod(floor, NULL) : 0;
   const muon_config config = {.size = sizeof config, .device = MUON_DEVICE_CUDA};
-  MUON_TRY(steps ? step(w, &config) : orthogonalize(w, &config));
+  MUON_TRY(steps ? step(w, &config, steps) : orthogonalize(w, &config));
   for (int i = 0; i < 2; i++)
     w->device->table->release(w->device, MUON_SPACE_DEVICE, w->tensors[i]);
   return MUON_OK;

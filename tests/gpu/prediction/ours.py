@@ -13,6 +13,7 @@ THIN_SIDE = 64
 PART_OF_KERNEL = {
     **dict.fromkeys(["guess", "momentum", "norm", "normalize", "deliver", "judge"], IN_OUT),
     **dict.fromkeys(["measure", "tally", "input", "blend", "copy", "zero"], IN_OUT),
+    **dict.fromkeys(["lines", "line totals", "line scales"], IN_OUT),
     **dict.fromkeys(["pick", "sample", "audit", "correct"], THIN),
     **dict.fromkeys(["finish", "shift", "reseed", "weigh"], PASSES),
     "leaf": CHOLESKY,
@@ -21,7 +22,7 @@ PART_OF_KERNEL = {
 
 @dataclass(frozen=True)
 class Workload:
-    call: str  # "orthogonalize" or "step"
+    call: str  # "orthogonalize", "step", or a rule for a step with that
     count: int
     rows: int
     cols: int

@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import ours
@@ -25,6 +26,7 @@ PATHS = {"hopper": "1", "library": "0"}
 METHODS = ["auto", "gram_ns", "gram_rational"]
 # The floors of Qwen's eight Newton-Schulz steps, and of DeepSeek-V4's ten.
 FLOORS = {8: 3.3e-4, 10: 2.3e-5}
+RULES = ["normuon", "cautious", "hyperball", "bf16_momentum"]
 COUNTS = [1, 8, 64]
 SHORT_SECONDS = 0.01  # up to which a GPU keeps its higher rate
 CAPTION = "Predicted for an H100, in ms. Nothing here was measured."
@@ -71,11 +73,12 @@ def breakdown(build):
         cells = [parts.get(part, "") for part in ours.PARTS]
         rows.append([title, total, *cells, len(prediction.launches)])
 
-    def add_ours(suite, key, method):
+    def add_ours(suite, key, method, call=None):
+        workloads = [replace(w, call=call or w.call) for w in SUITES[suite]]
         for path in PATHS:
-            prediction = price(run.lines for run in counted(build, SUITES[suite], method, path))
+            prediction = price(run.lines for run in counted(build, workloads, method, path))
             parts = total_by("part", prediction.launches)
-            add(f"{key}_{path}", f"{suite}, {method}, {path}", prediction, parts)
+            add(f"{key}_{path}", f"{suite}, {call or method}, {path}", prediction, parts)
 
     for suite, workloads in SUITES.items():
         for method in METHODS:
@@ -88,6 +91,8 @@ def breakdown(build):
         add(
             f"stage_{steps}_steps_pytorch", title, price_peer("pytorch", SUITES["stage"], steps), {}
         )
+    for call in ("step", *RULES):
+        add_ours("stage", f"stage_{call}", "auto", call)
     return totals, rows
 
 
