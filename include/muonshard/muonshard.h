@@ -166,7 +166,7 @@ typedef struct muon_method_options {
   int32_t coefficient_count; /* triples (a, b, c); 0: Polar Express */
   const float *coefficients;
   /* gram_rational: how far from 1 a singular value above `floor` may end up. It is at least 0.001;
-   * 0: the default band. */
+   * 0: the default band, or 0.01 under a floor below 1.25e-3. */
   float tolerance;
   muon_spectral spectral;
   float spectral_argument;
@@ -224,10 +224,10 @@ typedef struct muon_parameter {
   muon_normalize normalize;
   double normalize_beta; /* of the running mean; 0: 0.95 */
   double update_rms;     /* of MUON_SCALE_MATCH_RMS_ADAMW; 0: 0.2 */
-  bool cautious;         /* decays only the elements that the update shrinks too */
+  bool cautious; /* decays only the elements that the update, with any look-ahead, shrinks too */
   /* Each matrix keeps its Frobenius norm R, which must not be 0: it moves by lr R against the
-   * update and is scaled back. There is no decay and no scale. Holders take 2 more bytes an
-   * element. */
+   * update and is scaled back. There is no decay and no scale. With 16-bit weights R is rounded to
+   * 9 bits. Holders take 2 more bytes an element. */
   bool hyperball;
 } muon_parameter;
 
@@ -562,7 +562,7 @@ MUON_API muon_status muon_state_write(muon_optimizer *optimizer, const muon_stat
  * belongs to the state. It is 0 if no update waits, or if that takes the next step's lr. */
 MUON_API muon_status muon_delayed_rate_get(const muon_optimizer *optimizer, const char *name,
                                            double *rate);
-/* Collective. Each trainer lists any parameters, or none, with positive rates. */
+/* Collective. Each trainer lists any parameters, or none. An update then waits for them. */
 MUON_API muon_status muon_delayed_rates_set(muon_optimizer *optimizer, const char *const *names,
                                             const double *rates, int64_t count);
 

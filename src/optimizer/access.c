@@ -147,10 +147,11 @@ static muon_status list_rates(const muon_plan *plan, const char *const *names, c
     MUON_TRY(find_block(&plan->layout, names[i], 0, &matrix));
     MUON_REQUIRE(plan->look_ahead > 0, "parameter '%s': a delayed rate needs `look_ahead`",
                  names[i]);
-    MUON_REQUIRE(rates[i] > 0 && rates[i] <= 1e15, "parameter '%s': its delayed rate is %g",
+    MUON_REQUIRE(rates[i] >= 0 && rates[i] <= 1e15, "parameter '%s': its delayed rate is %g",
                  names[i], rates[i]);
     const muon_state_request r = {plan->matrices.rank, plan->layout.matrices[matrix].parameter,
-                                  .field = MUON_FIELD_LOOK_AHEAD, .delayed_rate = rates[i]};
+                                  .field = MUON_FIELD_LOOK_AHEAD, .sets_rate = true,
+                                  .delayed_rate = rates[i]};
     MUON_TRY(muon_bytes_append(requests, &r, sizeof r));
   }
   return MUON_OK;
@@ -190,6 +191,7 @@ muon_progress muon_progress_get(const muon_optimizer *optimizer) {
 
 void muon_progress_serve(muon_optimizer *optimizer, const muon_bytes *request) {
   muon_state *state = &optimizer->engine->state;
+  optimizer->engine->stepper.recorder.on = false;
   memcpy(&state->progress, request->data, sizeof state->progress);
   memset(state->delayed, 0, (size_t)state->plan->layout.entry_count * sizeof *state->delayed);
 }

@@ -19,6 +19,7 @@ muon_status muon_checkpoint_save(muon_optimizer *optimizer, const muon_save_args
 /* A save with other methods goes into a new engine, so that a refusal leaves the old one alone. */
 static muon_status load(muon_optimizer *optimizer, muon_loading *l) {
   MUON_TRY(muon_load_match(l));
+  optimizer->engine->stepper.recorder.on = false;
   if (!l->changes_methods) return muon_load_fill(l);
   muon_engine *engine = NULL;
   muon_status status = muon_optimizer_rebuild(optimizer, MUON_CALL_LOAD, l->methods, &engine);

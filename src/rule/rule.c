@@ -51,14 +51,24 @@ muon_matrix_step muon_rules_apply(const muon_rule_input *input) {
   return step;
 }
 
+/* Stochastic rounding adds a little to the norm of a 16-bit weight at every step. Rounding the
+ * radius to 9 bits takes that away again, so it cannot build up, and R need not be stored. */
+static double radius_of(const muon_parameter *parameter, double norm) {
+  int exponent = 0;
+  const double fraction = frexp(norm, &exponent);
+  return parameter->weight_type == MUON_F32 ? norm : ldexp(round(512 * fraction), exponent - 9);
+}
+
 /* W' = W - lr R O / |O|, and W = R W' / |W'|. The sums give |W'| before W' exists. */
-void muon_hyperball_apply(muon_ball_sums sums, muon_matrix_step *step) {
-  const double k = sums.update > 0 ? step->rate * sqrt(sums.weight / sums.update) : 0;
+void muon_hyperball_apply(const muon_parameter *parameter, muon_ball_sums sums,
+                          muon_matrix_step *step) {
+  const double radius = radius_of(parameter, sqrt(sums.weight));
+  const double k = sums.update > 0 ? step->rate * radius / sqrt(sums.update) : 0;
   const double moved = sums.weight - 2 * k * sums.product + k * k * sums.update;
   /* A step that lands on the centre has no direction to go back in. */
-  const bool sound = moved > 1e-12 * sums.weight;
-  step->decay = sound ? sqrt(sums.weight / moved) : 1;
-  step->rate = sound ? step->decay * k : 0;
+  const bool moves = k > 0 && moved > 1e-12 * sums.weight;
+  step->decay = moves ? radius / sqrt(moved) : 1;
+  step->rate = moves ? step->decay * k : 0;
 }
 
 muon_ahead muon_look_ahead(double look_ahead, double lr, double last_rate) {

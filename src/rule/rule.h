@@ -48,7 +48,8 @@ typedef struct muon_ball_sums {
 } muon_ball_sums;
 
 /* Completes a step under hyperball, whose factors depend on those sums. */
-void muon_hyperball_apply(muon_ball_sums sums, muon_matrix_step *step);
+void muon_hyperball_apply(const muon_parameter *parameter, muon_ball_sums sums,
+                          muon_matrix_step *step);
 
 /* The look-ahead. With D the step's rate times its update, and A = look_ahead D, the holders get
  * D + A less the A before. Both are kept as fp16, in units of `rate`. */

@@ -146,7 +146,7 @@ static muon_status start_delayed_updates(muon_state *state, const muon_bytes *re
       MUON_TRY(muon_state_clear(state, MUON_FIELD_DELAYED_UPDATE, entry->first_matrix + m));
       MUON_TRY(muon_state_clear(state, MUON_FIELD_LOOK_AHEAD, entry->first_matrix + m));
     }
-    *delayed = (muon_delayed){true, r->delayed_rate > 0 ? r->delayed_rate : delayed->rate};
+    *delayed = (muon_delayed){true, r->sets_rate ? r->delayed_rate : delayed->rate};
   }
   return MUON_OK;
 }

@@ -29,8 +29,9 @@ typedef struct muon_state_request {
   muon_box box;
   muon_tensor tensor;
   muon_dtype type;
-  bool is_matrix;      /* `box` bounds one matrix, and `tensor` is a dense array of just that */
-  double delayed_rate; /* unless it is 0, a write sets it */
+  bool is_matrix; /* `box` bounds one matrix, and `tensor` is a dense array of just that */
+  bool sets_rate; /* a write does, of the parameter's delayed update */
+  double delayed_rate;
 } muon_state_request;
 
 /* Collective, within `call`. `requests` are those of all ranks, with each rank's side by side, and

@@ -29,7 +29,8 @@ muon_status muon_delay_take_back(const muon_decision *d) {
   return muon_queue_flush(d->state->queue);
 }
 
-/* Both passes work in place, so the second takes the new A from what the first has made. */
+/* The first pass overwrites the update with what the holders will add. So the second works the new
+ * look-ahead out from that and from the old one. */
 muon_status muon_delay_look_ahead(const muon_decision *d, int32_t round) {
   const muon_route *route = &d->state->plan->matrices;
   for (int pass = 0; d->delays && d->state->plan->look_ahead > 0 && pass < 2; pass++) {

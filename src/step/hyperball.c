@@ -125,7 +125,8 @@ muon_status muon_hyperball_finish(muon_hyperball *h) {
     const muon_segment *segment = h->workspace->held[i];
     if (h->places[segment->serial] < 0 || !muon_decision_applies(d, segment->parameter)) continue;
     muon_matrix_step step = muon_decision_step(d, segment->serial);
-    muon_hyperball_apply(h->sums[h->places[segment->serial]], &step);
+    muon_hyperball_apply(&muon_layout_entry(&d->state->plan->layout, segment->serial)->parameter,
+                         h->sums[h->places[segment->serial]], &step);
     muon_move move = muon_decision_weight_move(d, segment, &step);
     move.from = update_of(h, segment);
     muon_queue_add(d->state->queue, &segment->area, &segment->shard->box, &move);

@@ -89,7 +89,8 @@ static void take_shortcut(const muon_rounds *rounds, int32_t index, const muon_m
   void *held = rounds->workspace->held_updates[unit->direct_piece];
   if (state->plan->delay || piece->shard->holder_count > 1 || step->cautious) return;
   if (!held && !normalization) {
-    /* On a GPU this changes the last bits, so a first step that is recorded unasked takes it too.
+    /* A GPU's product adds an update that was never rounded to fp16, so the weight's last bits
+     * depend on this choice. A plan's first step is recorded unasked, but must choose as others do.
      */
     if (recipe->device == MUON_DEVICE_CPU
             ? !rounds->recorder->on && weight.type == MUON_F32

@@ -5,8 +5,8 @@
  *   gpu-workload                            prints the device's name
  *
  * CALL is `orthogonalize`, on bf16, or `step`, on one fp32 parameter, or the name of a rule for a
- * step with that. Each workload runs twice, and one line gives the times at which the second run
- * began and ended, by the launch log's clock. */
+ * step with that. With `@bf16` after it, the parameter is bf16. Each workload runs twice, and one
+ * line gives the times at which the second run began and ended, by the launch log's clock. */
 #include "device/algebra.h"
 #include "device/startup.h"
 #include "format/model_file.h"
@@ -89,9 +89,11 @@ static const struct {
              {"hyperball", {.hyperball = true}},
              {"bf16_momentum", {.momentum_type = MUON_BF16}}};
 
-static muon_status step(workload *w, const muon_config *config, const muon_parameter *rules) {
-  MUON_TRY(make_tensors(w, MUON_F32));
+static muon_status step(workload *w, const muon_config *config, const muon_parameter *rules,
+                        muon_dtype type) {
+  MUON_TRY(make_tensors(w, type));
   muon_piece piece = {*rules, .whole = true, .weight.data = w->tensors[1]};
+  piece.parameter.weight_type = piece.parameter.gradient_type = type;
   piece.parameter.name = "experts";
   piece.parameter.dims = 3;
   memcpy(piece.parameter.shape, w->shape, sizeof w->shape);
@@ -110,7 +112,8 @@ static muon_status step(workload *w, const muon_config *config, const muon_param
 }
 
 static muon_status run(workload *w, char *text) {
-  const char *call = strsep(&text, ":");
+  char *type = strsep(&text, ":");
+  const char *call = strsep(&type, "@");
   char *floor = strsep(&text, ":");
   const char *method = strsep(&floor, "@");
   for (int i = 0; i < 3; i++) w->shape[i] = text ? strtol(strsep(&text, "x"), NULL, 10) : 0;
@@ -123,7 +126,8 @@ static muon_status run(workload *w, char *text) {
   MUON_TRY(muon_method_parse(method, &w->method.method));
   w->method.floor = floor ? strtod(floor, NULL) : 0;
   const muon_config config = {.size = sizeof config, .device = MUON_DEVICE_CUDA};
-  MUON_TRY(steps ? step(w, &config, steps) : orthogonalize(w, &config));
+  MUON_TRY(steps ? step(w, &config, steps, type ? MUON_BF16 : MUON_F32)
+                 : orthogonalize(w, &config));
   for (int i = 0; i < 2; i++)
     w->device->table->release(w->device, MUON_SPACE_DEVICE, w->tensors[i]);
   return MUON_OK;

@@ -106,6 +106,16 @@ def check_normuon_state_is_local_where_ranks_hold_whole_matrices():
     same(moments[0].full_tensor(), moments[1])
     assert optimizers[0].metrics() == pytest.approx(optimizers[1].metrics(), rel=1e-9)
 
+    # A matrix that is cut takes all second moments to the owners, where they stay.
+    cut = nn.Parameter(distribute_tensor(noise(2, 8, 4), mesh, [Shard(0)]))
+    optimizers[0].add_param_group({"params": [cut]})
+    for normalize in ("rows", None):
+        optimizers[0].param_groups[1]["normalize"] = normalize
+        optimizers[0].load_state_dict(optimizers[0].state_dict())
+        step(optimizers[0], distribute_tensor(gradient.flip(0), mesh, [Shard(0)]), None)
+        step(optimizers[1], gradient.flip(0))
+    same(weight.full_tensor(), alone_weight)
+
 
 def check_asynchronous_saves_resume_at_another_expert_degree():
     flat = StateDictOptions(flatten_optimizer_state_dict=True)

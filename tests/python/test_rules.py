@@ -185,3 +185,43 @@ def test_metrics_have_each_expert_and_block():
         rms = (experts - before)[1].square().mean().sqrt().item()
         assert figures["update_rms/experts/1"] == pytest.approx(rms, rel=1e-5)
         assert len(figures) == 12
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.float, lambda update: 0.9 * update])
+def test_a_saved_look_ahead_that_was_changed_is_refused(change):
+    _, optimizer = delayed_run(range(3))
+    saved = optimizer.state_dict()
+    saved["state"][0]["delayed_update"] = change(saved["state"][0]["delayed_update"])
+    with pytest.raises(muonshard.ArgumentError, match="has been cast or changed"):
+        optimizer.load_state_dict(saved)
+
+
+def test_a_plain_delayed_update_may_be_assigned_over_a_look_ahead():
+    source, target = delayed_run(range(3), look_ahead=0), delayed_run(range(4))
+    target[1].state[target[0].weight] = source[1].state_dict()["state"][0]
+    target[0].load_state_dict(source[0].state_dict())
+    for _, optimizer in (source, target):
+        go_on(optimizer, [7])
+    same(target[0].weight, source[0].weight)
+
+
+def test_loads_restore_the_rules_or_refuse_others(tmp_path):
+    def stepped(**rules):
+        optimizer = bare([nn.Parameter(noise(0, 4, 6))], **rules)
+        step(optimizer, noise(1, 4, 6))
+        return optimizer
+
+    source = stepped(normalize="rows")
+    source.save_checkpoint(tmp_path)
+    target = stepped(normalize="long_side", hyperball=True)
+    with pytest.raises(muonshard.Error, match="normalize='rows', but"):
+        target.load_checkpoint(tmp_path)
+    target.load_checkpoint(tmp_path, change_methods=True)
+    assert "update_rms/param.0" not in target.metrics()
+    assert not target.state_dict()["state"][0]["second_moment"].any()
+    target.load_state_dict(source.state_dict())
+    plain = stepped(cautious=True)
+    plain.load_checkpoint(tmp_path)
+    for optimizer in (target, plain):
+        assert optimizer.state_dict()["param_groups"] == source.state_dict()["param_groups"]
+        same(optimizer.state_dict()["state"], source.state_dict()["state"])

@@ -69,6 +69,7 @@ static void draw_parameter(trial *t, drawn *d) {
   const muon_config *config = &t->sharded->config;
   p->hyperball = !p->cautious && !(config->delay && config->look_ahead > 0) && draw(t, 4) == 0;
   p->method.method = (muon_method)draw(t, 5);
+  if (p->method.method == MUON_METHOD_GRAM_RATIONAL && draw(t, 3) == 0) p->method.floor = 3.3e-4;
   p->dims =
       (p->cut == MUON_CUT_PASSIVE ? 1 : 2) + (int32_t)draw(t, p->cut == MUON_CUT_DEFAULT ? 2 : 4);
   const int64_t longest = p->dims <= 2 && draw(t, 6) == 0 ? 180 : 20;
@@ -295,23 +296,22 @@ static void compare(const trial *t, int32_t index, bool last) {
 }
 
 static void expect_near(const trial *t, const muon_metrics *m, double value, double expected) {
-  /* Whether a step is recorded depends on when each optimizer was planned. */
-  if (isnan(value) || isnan(expected)) return;
   EXPECT(fabs(value - expected) <= (1e-9 + tolerance(t)) * expected,
          "matrix %d of '%s' has %.12g, not %.12g", m->stack_index, m->name, value, expected);
 }
 
-static void compare_metrics(const trial *t) {
+/* The first call starts the recording, and compares only the momenta. */
+static void compare_metrics(const trial *t, bool recorded) {
   const muon_metrics *sharded = NULL, *whole = NULL;
   int64_t counts[2];
   OK(muon_metrics_gather(t->sharded->optimizer, NULL, &sharded, &counts[0]));
   OK(muon_metrics_gather(t->whole->optimizer, NULL, &whole, &counts[1]));
   EXPECT(counts[0] == counts[1], "there are metrics of %ld matrices", counts[0]);
   for (int64_t i = 0; i < counts[0]; i++) {
-    EXPECT(!isnan(sharded[i].momentum_norm), "'%s' has no momentum norm", sharded[i].name);
+    expect_near(t, &sharded[i], sharded[i].momentum_norm, whole[i].momentum_norm);
+    if (!recorded) continue;
     expect_near(t, &sharded[i], sharded[i].gradient_norm, whole[i].gradient_norm);
     expect_near(t, &sharded[i], sharded[i].update_rms, whole[i].update_rms);
-    expect_near(t, &sharded[i], sharded[i].momentum_norm, whole[i].momentum_norm);
   }
 }
 
@@ -426,7 +426,7 @@ static void run_trial(const test_rig *rig, muon_world *alone, uint64_t seed) {
     if (step > 0 && draw(&t, 3) == 0) plan_again(&t);
     step_both(&t);
     for (int32_t i = 0; i < t.count; i++) compare(&t, i, step == STEPS - 1);
-    if (step > 0 && draw(&t, 3) == 0) compare_metrics(&t);
+    if (step >= STEPS - 2 && seed % 2) compare_metrics(&t, step == STEPS - 1);
   }
   model_destroy(t.sharded);
   model_destroy(t.whole);

@@ -26,7 +26,7 @@ static run *start(const test_rig *rig, muon_parameter rules, muon_config config)
   r->plain = model_create(rig);
   model_add_chunk(r->plain, r->p, -1);
   OK(model_start(r->plain));
-  memcpy(&rules, &r->p, offsetof(muon_parameter, transposed));
+  memcpy(&rules, &r->p, offsetof(muon_parameter, weight_type));
   rules.method = r->p.method;
   r->p = rules;
   r->m = model_create(rig);
@@ -155,6 +155,56 @@ static void hyperball_keeps_the_norm(const test_rig *rig) {
   finish(r);
 }
 
+/* Each step's rounding adds about 3e-6 to the norm, which would come to 0.9% here. */
+static void hyperball_does_not_let_a_bf16_weight_grow(const test_rig *rig) {
+  if (rig->trainers + rig->services > 1 || rig->config.device != MUON_DEVICE_CPU) return;
+  run *r = start(rig, (muon_parameter){.hyperball = true, .weight_type = MUON_BF16}, rig->config);
+  const double radius = norm(r->weight);
+  r->m->groups[0].lr = 0.02;
+  for (uint64_t s = 0; s < 3000; s++) {
+    float *gradient = random_values(100 + s, ELEMENTS, MUON_F32);
+    model_set_gradient(r->m, 0, gradient);
+    OK(model_step(r->m));
+    free(gradient);
+  }
+  float weight[ELEMENTS];
+  buffer_read(rig, &r->m->weights[0], r->p.shape, weight);
+  for (int i = 0; i < ELEMENTS; i++) r->weight[i] = weight[i];
+  EXPECT(fabs(norm(r->weight) / radius - 1) < 0.0025, "the norm went from %g to %g", radius,
+         norm(r->weight));
+  finish(r);
+}
+
+/* The summary of a step has room for a few rates, and needs each to have one successor. */
+static void owners_learn_any_number_of_rates(const test_rig *rig) {
+  enum { GROUPS = 15 };
+  static const char names[GROUPS][2] = {"a", "b", "c", "d", "e", "f", "g", "h",
+                                        "i", "j", "k", "l", "m", "n", "o"};
+  model *m = model_create(rig);
+  m->config.delay = true;
+  m->config.look_ahead = 1;
+  for (int32_t g = 0; g < GROUPS; g++) {
+    model_add_chunk(m, jordan_matrix(names[g], 1, 1), 0);
+    m->pieces[g].group = g;
+  }
+  OK(model_start(m));
+  double total[GROUPS] = {0};
+  for (int s = 0; s <= 5; s++) {
+    muon_group groups[GROUPS];
+    for (int32_t g = 0; g < GROUPS; g++) {
+      const int distinct = (const int[]){1, 1, 2, GROUPS, GROUPS, 1}[s];
+      groups[g] = (muon_group){.lr = (1 + g % distinct) / (8.0 + s)};
+      model_set_gradient(m, g, s < 5 ? (float[]){1} : NULL);
+      total[g] -= s < 5 ? groups[g].lr * jordan_gain(1) : 0;
+    }
+    const muon_step_args args = {groups, GROUPS, m->gradients};
+    OK(muon_step(m->optimizer, &args, NULL));
+  }
+  for (int32_t g = 0; g < GROUPS; g++)
+    EXPECT_WEIGHT(m, g, (float[]){(float)total[g]}, -0.01 * total[g]);
+  model_destroy(m);
+}
+
 static void the_weights_run_ahead_of_the_delayed_steps(const test_rig *rig) {
   muon_config config = rig->config;
   config.delay = true;
@@ -265,6 +315,8 @@ const test rule_tests[] = {TEST(each_scale_is_its_formula, 1),
                            TEST(normuon_evens_out_the_lines, 1),
                            TEST(cautious_decay_spares_what_the_update_grows, 1),
                            TEST(hyperball_keeps_the_norm, 1),
+                           TEST(hyperball_does_not_let_a_bf16_weight_grow, 1),
+                           TEST(owners_learn_any_number_of_rates, 1),
                            TEST(hyperball_refuses_a_matrix_of_zeros, 1),
                            TEST(the_weights_run_ahead_of_the_delayed_steps, 1),
                            TEST(metrics_describe_the_latest_recorded_step, 1),

@@ -354,9 +354,8 @@ class Engine:
         for group, (structure, params) in zip(groups, self._plan, strict=False):
             before = dict(zip(options.STRUCTURE, structure, strict=True))
             if any(group.get(key) != before[key] for key in (*options.GEOMETRY, "normalize")):
-                for entry in (state.get(param, {}) for param in params):
-                    for key in [key for key in entry if str(key).startswith(entries.SECOND_MOMENT)]:
-                        del entry[key]
+                for param in params:
+                    entries.drop_second_moment(state.get(param))
 
     def owners_state_was_edited(self, state: entries.State) -> bool:
         """Whether the user has deleted or replaced a placeholder."""

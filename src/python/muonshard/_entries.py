@@ -74,6 +74,12 @@ def foreign(entry: Mapping[Any, Any], algorithm: str, suffix: str) -> dict[Any, 
     return {key: value for key, value in entry.items() if not ours(str(key).removesuffix(suffix))}
 
 
+def drop_second_moment(entry: Any) -> None:
+    for key in list(entry) if isinstance(entry, dict) else ():
+        if str(key).partition("@")[0] == SECOND_MOMENT:
+            del entry[key]
+
+
 class Form(NamedTuple):
     """How this rank keeps one value of an entry."""
 

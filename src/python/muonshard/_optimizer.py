@@ -141,12 +141,14 @@ class Muon(Stepper):
 
     def _state_is_local(self) -> bool:
         settings = self._settings
-        if options.keeps_state_on_owners(self.param_groups, settings.delay):
+        groups = self.param_groups
+        if options.keeps_state_on_owners(groups, settings.delay) or lines.any_cut(
+            groups, settings.layouts
+        ):
             return False
         if self._engine is not None:
             return self._engine.state_is_local
-        on_owners = settings.wants_owners(services_beside(self._process_group))
-        return not on_owners and not lines.any_cut(self.param_groups, settings.layouts)
+        return not settings.wants_owners(services_beside(self._process_group))
 
     def _progress(self) -> abi.Progress:
         if self._engine is None:
@@ -282,6 +284,8 @@ class Muon(Stepper):
         elif old is not None:
             old = self._current()
         before = self._stateful, {k: copy.copy(entry) for k, entry in self.state.items()}
+        for entry in self.state.values() if self._engine is None else ():
+            entries.drop_second_moment(entry)  # the saved options may give it other lines
         self._set_groups(groups)
         self._stateful = self._stateful | stateful
         try:

@@ -102,7 +102,7 @@ def library_rates(group: Group) -> tuple[Any, ...]:
 
 
 def is_cautious(group: Group) -> bool:
-    return any(map(group.get, CAUTIOUS))
+    return _flag(group, "cautious" if group.get("cautious_wd") is None else "cautious_wd")
 
 
 def check_maximize(group: Group, early: bool) -> None:
@@ -238,7 +238,7 @@ def template_of(group: Group) -> abi.Parameter:
         normalize=choice("normalize", group.get("normalize") or "none", abi.NORMALIZE),
         normalize_beta=_positive(group, "normalize_beta", 1),
         update_rms=_positive(group, "update_rms"),
-        cautious=any(_flag(group, name) for name in CAUTIOUS),
+        cautious=is_cautious(group),
         hyperball=_flag(group, "hyperball"),
     )
 
@@ -276,6 +276,13 @@ def check_group(group: Group) -> None:
             raise ArgumentError(f"{names[id(param)]} and {name} are one tensor; list it once")
 
 
+def with_saved(group: Group, saved: Group, own: set[str]) -> Group:
+    """The group with the saved options, but for its `own`. Our saves lack what was not set."""
+    unset = {"floor", *RULES, *CAUTIOUS} - own if "method" in saved else set()
+    kept = {key: value for key, value in group.items() if key not in unset}
+    return kept | {key: copy.deepcopy(saved[key]) for key in saved if key not in own}
+
+
 def restored(group: Group, saved: Group) -> Group:
     """The group with the options of a saved one, which may be torch.optim.Muon's."""
     if saved.get("algorithm", group["algorithm"]) != group["algorithm"]:
@@ -286,6 +293,6 @@ def restored(group: Group, saved: Group) -> Group:
     own = {*GEOMETRY, "params", "param_names"}
     if "method" not in saved and (is_streaming(group) or _is_rational(group)):
         own |= {"ns_coefficients", "ns_steps"}
-    result = group | {key: copy.deepcopy(saved[key]) for key in saved if key not in own}
+    result = with_saved(group, saved, own)
     check_group(result)
     return result

@@ -226,26 +226,27 @@ class _Writes:
         self._rates: dict[bytes, float] = {}
 
     def add_rate(self, slot: Slot, mark: Any) -> None:
-        if not (rate := delay.rate_of(mark)):
-            return
-        if not self._engine.settings.looks_ahead:
+        """Before the slot's delayed update is added."""
+        rate = delay.rate_of(mark)
+        if rate and not self._engine.settings.looks_ahead:
             raise ArgumentError(
                 f"the state of {slot.name} has a look-ahead, so look_ahead must not be 0"
             )
         if not rate <= 1e15:
             raise ArgumentError(f"the state of {slot.name} has a damaged value under 'delayed'")
-        self._rates[slot.name.encode()] = rate
+        if int(mark):
+            self._rates[slot.name.encode()] = rate
 
     def add(self, what: str, slot: Slot, field: Field, value: torch.Tensor | None) -> None:
         """None stands for zeros, which are a fresh state."""
         if value is None:
-            value = torch.zeros(()).expand(field.holding.shape)
+            value = torch.zeros((), dtype=torch.float64).expand(field.holding.shape)
         views = [view.detach() for view in field.holding.views_of(what, value)]
-        self._stage(what, slot, field, views)
         if field.kind == "delayed_update" and self._engine.settings.looks_ahead:
-            self._stage(
-                what, slot, field._replace(kind="look_ahead"), list(map(delay.ahead_of, views))
-            )
+            packed = self._rates.get(slot.name.encode())
+            aheads = [delay.ahead_of(what, v) if packed else torch.zeros_like(v) for v in views]
+            self._stage(what, slot, field._replace(kind="look_ahead"), aheads)
+        self._stage(what, slot, field, views)
 
     def _stage(self, what: str, slot: Slot, field: Field, views: list[torch.Tensor]) -> None:
         views = [view.to(self._engine.device, torch.float32).contiguous() for view in views]
@@ -311,7 +312,7 @@ def send_edits(engine: Engine, state: State, deletions: bool = True) -> None:
                     if not (deletions and pending):
                         continue
                 else:
-                    dtype = torch.float64 if field.kind == "delayed_update" else torch.float32
+                    dtype = getattr(value, "dtype", torch.float32)
                     shape = (
                         slot.local_shape
                         if field.holding is slot.holding

@@ -91,8 +91,8 @@ def breakdown(build):
         add(
             f"stage_{steps}_steps_pytorch", title, price_peer("pytorch", SUITES["stage"], steps), {}
         )
-    for call in ("step", *RULES):
-        add_ours("stage", f"stage_{call}", "auto", call)
+    for call in (rule + weights for weights in ("@bf16", "") for rule in ("step", *RULES)):
+        add_ours("stage", f"stage_{call}".replace("@", "_on_"), "auto", call)
     return totals, rows
 
 

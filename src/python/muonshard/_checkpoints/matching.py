@@ -1,6 +1,5 @@
 """Matches saved parameters and their options with an optimizer's groups, by name."""
 
-import copy
 import re
 import warnings
 from collections.abc import Iterable
@@ -9,11 +8,13 @@ from typing import Any
 from .. import _options as options
 from .._binding.library import ArgumentError, Error
 from .._layout import plain_name
-from .._options import AS_SAVED, GEOMETRY, METHOD, Group
+from .._options import AS_SAVED, GEOMETRY, METHOD, RULES, Group
 from .plain import equal
 
 _MOST_NAMED = 12
 _DEFAULT_NAME = re.compile(r"param\.\d+")
+# What `change_methods` lets an optimizer keep.
+_CHOSEN = (*METHOD, *RULES)
 # The values of each option of a method that ask for nothing in particular.
 _UNSTATED: dict[str, tuple[Any, ...]] = {"ns_steps": (None, 5), "spectral": ("sign",)}
 
@@ -64,8 +65,10 @@ def _saved_method(path: str, name: str, group: Group, saved: Group) -> Group:
     """The options that make a group use the saved method. It must not have asked for another."""
     asked = {
         key: group[key]
-        for key in METHOD
-        if not any(equal(group.get(key), value) for value in _UNSTATED.get(key, (None, "auto")))
+        for key in _CHOSEN
+        if not any(
+            equal(group.get(key), value) for value in _UNSTATED.get(key, (None, "auto", False))
+        )
     }
     if options.is_streaming(saved) and not options.is_streaming(group):
         asked["method"] = group["method"]
@@ -77,7 +80,7 @@ def _saved_method(path: str, name: str, group: Group, saved: Group) -> Group:
                 f"{key}={value!r}; ask for the saved method, or set change_methods",
                 "mismatch",
             )
-    return {key: saved[key] for key in METHOD if key in saved} | asked
+    return {key: saved[key] for key in _CHOSEN if key in saved} | asked
 
 
 def group_from_checkpoint(
@@ -103,18 +106,18 @@ def group_from_checkpoint(
         return group
     own = set(GEOMETRY)
     if group["algorithm"] == "adamw":
-        own |= {*METHOD, *options.RULES, "adjust_lr_fn"}
+        own |= {*_CHOSEN, "adjust_lr_fn"}
     elif change_methods:
-        own |= set(METHOD)
+        own |= set(_CHOSEN)
     for key, conflict in _conflicts(fitting, own).items():
         differences.add(conflict)
         own.add(key)
     name, theirs = next(iter(fitting.items()))
-    result = group | {key: copy.deepcopy(theirs[key]) for key in theirs if key not in own}
-    if own.isdisjoint(METHOD):
+    result = options.with_saved(group, theirs, own)
+    if own.isdisjoint(_CHOSEN):
         result |= _saved_method(path, name, group, theirs)
     else:
-        result |= {key: group[key] for key in METHOD if key in group}
+        result |= {key: group[key] for key in _CHOSEN if key in group}
     options.check_group(result)
     return result
 

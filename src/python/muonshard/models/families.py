@@ -85,6 +85,7 @@ FAMILIES: Table = {
         "x_proj": cuts.mamba_selection,
     },
     # ---- transformers: tensors that are no hidden linear maps, and other bare ones ----
+    "Qwen*GatedResidual": {"input_mix_weight_*|block_inject_weight": "mixing weights"},
     "*HyperConnection|*HyperHead|Hc*": {"fn|hc_fn": "mixing weights"},
     "*Indexer|*IndexerScorer": {
         "*_ape": "table",
