@@ -11,13 +11,15 @@
 #define MOST_BLOCKS (MUON_CPU_LEAF / LANES)
 #define GROUP 4
 
-typedef float block __attribute__((vector_size(LANES * sizeof(float)), may_alias));
-typedef float loose_block __attribute__((vector_size(sizeof(block)), aligned(4), may_alias));
-typedef block window[GROUP][MOST_BLOCKS + 1];
+/* A block is LANES floats. They are plain arrays, since GCC's code for a vector type that is wider
+ * than the processor's is ten times slower. */
+typedef float window[GROUP][MOST_BLOCKS + 1][LANES];
 
 /* These take their widths as constants, so that their loops unroll. */
 #define UNROLLED static inline __attribute__((always_inline))
 #define EACH(i, count) _Pragma("GCC unroll 8") for (int64_t i = 0; (i) < (count); (i)++)
+#define EACH_LANE(l) _Pragma("omp simd") for (int64_t l = 0; (l) < LANES; (l)++)
+#define EACH_ELEMENT(b, l, width) EACH(b, width) EACH_LANE(l)
 
 /* An n x 2 n matrix [left | right]. Each half of a row has `blocks` blocks, and there are rows up
  * to a multiple of GROUP. */
@@ -47,7 +49,7 @@ UNROLLED void copy_row(const float *from, int64_t count, int64_t blocks, float *
   }
   for (int64_t b = 0; b < blocks; b++) {
     const int64_t at = muon_min(b * LANES, count - LANES);
-    *(loose_block *)(to + at) = *(const loose_block *)(from + at);
+    EACH_LANE(l) to[at + l] = from[at + l];
   }
 }
 
@@ -55,12 +57,12 @@ UNROLLED void copy_row(const float *from, int64_t count, int64_t blocks, float *
 UNROLLED void set_up(const float *a, int64_t ld, tableau start) {
   static const float unit[2 * MUON_CPU_LEAF] = {[MUON_CPU_LEAF] = 1};
   for (int64_t i = 0; i < muon_round_up(start.n, GROUP); i++) {
-    block *row = (block *)row_of(start, i);
-    EACH(b, start.blocks) {
-      row[b] = (block){0};
-      row[start.blocks + b] = *(const loose_block *)(unit + MUON_CPU_LEAF + b * LANES - i);
+    float *row = row_of(start, i);
+    EACH_ELEMENT(b, l, start.blocks) {
+      row[b * LANES + l] = 0;
+      row[(start.blocks + b) * LANES + l] = unit[MUON_CPU_LEAF - i + b * LANES + l];
     }
-    if (i < start.n) copy_row(a + i * ld, start.n, start.blocks, (float *)row);
+    if (i < start.n) copy_row(a + i * ld, start.n, start.blocks, row);
   }
 }
 
@@ -71,7 +73,8 @@ UNROLLED void add_rows(tableau t, int64_t from, int64_t to, float sign, int64_t 
   for (int64_t j = from; j < to; j++) {
     const float *row = row_of(t, j);
     EACH(r, GROUP) {
-      EACH(b, width) sums[r][b] += sign * (row[col + r] * ((const block *)row)[first + b]);
+      const float factor = row[col + r];
+      EACH_ELEMENT(b, l, width) sums[r][b][l] += sign * (factor * row[(first + b) * LANES + l]);
     }
   }
 }
@@ -81,13 +84,14 @@ UNROLLED void add_rows(tableau t, int64_t from, int64_t to, float sign, int64_t 
 UNROLLED bool eliminate_group(tableau start, float shift, int64_t i, tableau done) {
   const int64_t first = i / LANES, width = done.blocks + 1;
   window rows;
-  EACH(r, GROUP) EACH(b, width) rows[r][b] = ((const block *)row_of(start, i + r))[first + b];
+  EACH(r, GROUP)
+  EACH_ELEMENT(b, l, width) rows[r][b][l] = row_of(start, i + r)[(first + b) * LANES + l];
   add_rows(done, 0, i, -1, i, first, width, rows);
 
   /* The group's own pivots are found apart, where no root is waited for. */
   float pivots[GROUP][GROUP], scales[GROUP];
   EACH(r, GROUP) {
-    ((block *)row_of(done, i + r))[first] = rows[r][0];
+    EACH_LANE(l) row_of(done, i + r)[first * LANES + l] = rows[r][0][l];
     EACH(c, GROUP) pivots[r][c] = row_of(done, i + r)[i + c];
     pivots[r][r] += i + r < done.n ? shift : 1;
   }
@@ -103,13 +107,14 @@ UNROLLED bool eliminate_group(tableau start, float shift, int64_t i, tableau don
   }
 
   EACH(r, GROUP) {
-    block *to = (block *)row_of(done, i + r);
-    EACH(b, done.blocks) to[done.blocks + b] = (block){0};
-    EACH(b, width) {
-      EACH(s, GROUP) if (s < r) rows[r][b] -= pivots[s][r] * scales[s] * rows[s][b];
-      rows[r][b] *= scales[r];
-      to[first + b] = rows[r][b];
+    float *to = row_of(done, i + r);
+    EACH_ELEMENT(b, l, done.blocks) to[(done.blocks + b) * LANES + l] = 0;
+    EACH(s, GROUP) {
+      if (s >= r) break;
+      const float factor = pivots[s][r] * scales[s];
+      EACH_ELEMENT(b, l, width) rows[r][b][l] -= factor * rows[s][b][l];
     }
+    EACH_ELEMENT(b, l, width) to[(first + b) * LANES + l] = rows[r][b][l] *= scales[r];
   }
   return definite;
 }
@@ -191,17 +196,23 @@ muon_status muon_cpu_inverse_cholesky(const muon_work *work, const muon_leaf *le
  * An inverse is t^T t. */
 UNROLLED void sum_group(const muon_cpu *worker, const muon_inverses *v, int64_t i, int64_t width) {
   const tableau g = tableau_in(worker, v->g.rows, 0);
+  const float slope = v->slope, constant = v->constant;
   EACH(r, GROUP) {
-    block *row = (block *)row_of(g, i + r);
-    EACH(b, width) row[b] = v->slope * row[b] + v->constant * row[g.blocks + b];
+    float *row = row_of(g, i + r);
+    EACH_ELEMENT(b, l, width) {
+      const int64_t at = b * LANES + l;
+      row[at] = slope * row[at] + constant * row[g.blocks * LANES + at];
+    }
   }
   /* The largest term comes last, so that it is rounded once. */
   for (int32_t k = v->count - 1; k >= 0; k--) {
+    const float weight = v->weights[k];
     window sums;
-    EACH(r, GROUP) EACH(b, width) sums[r][b] = (block){0};
+    EACH(r, GROUP) EACH_ELEMENT(b, l, width) sums[r][b][l] = 0;
     add_rows(tableau_in(worker, g.n, 1 + k), i, g.n, 1, g.blocks * LANES + i, g.blocks, width,
              sums);
-    EACH(r, GROUP) EACH(b, width)((block *)row_of(g, i + r))[b] += v->weights[k] * sums[r][b];
+    EACH(r, GROUP)
+    EACH_ELEMENT(b, l, width) row_of(g, i + r)[b * LANES + l] += weight * sums[r][b][l];
   }
 }
 

@@ -201,7 +201,7 @@ class Judge:
         errors, norms, in_band = [], [], True
         for (left, right, limit), stored in zip(self.references, updates, strict=False):
             update = wide(stored).float()
-            if not update.isfinite().all():
+            if not update.abs().max() < 1e6:  # the peers diverge on some inputs
                 return Accuracy(float("nan"), float("nan"), False)
             errors.append((left @ update - right).norm().item() / len(left) ** 0.5)
             norms.append(spectral_norm(update))
