@@ -211,7 +211,7 @@ static muon_summary summarize(const request *r, const muon_assignment *a) {
   find_slowest_trainer(r, &a->simulation, &sum);
   for (int32_t rank = 0; rank < problem->args.member_count; rank++) {
     const muon_rank_cost *cost = &a->costs[rank];
-    sum.work_seconds = fmax(sum.work_seconds, cost->work_seconds);
+    sum.work_seconds = fmax(sum.work_seconds, a->simulation.ranks[rank].work_seconds);
     sum.wire_seconds = fmax(sum.wire_seconds, cost->wire_seconds);
     sum.state_bytes = muon_max(sum.state_bytes, muon_cost_state_bytes(cost));
     sum.sent_bytes[MUON_INTRA_NODE] += cost->sent_bytes[MUON_INTRA_NODE];

@@ -61,7 +61,7 @@ static void print_rank(const muon_prediction *f, const char *label, int64_t rank
   const muon_rank_cost *s = &f->chosen.costs[rank];
   const muon_rank_step *step = &f->chosen.simulation.ranks[rank];
   printf("%-8s %6ld %8ld %7ld %9s %9s %10s %10s %10s %9s\n", label, rank, s->matrices, s->batches,
-         SECONDS(step->seconds), SECONDS(step->wait_seconds), SECONDS(s->work_seconds),
+         SECONDS(step->seconds), SECONDS(step->wait_seconds), SECONDS(step->work_seconds),
          BYTES(s->sent_bytes[MUON_INTRA_NODE] + s->sent_bytes[MUON_INTER_NODE]),
          BYTES(s->received_bytes[MUON_INTRA_NODE] + s->received_bytes[MUON_INTER_NODE]),
          BYTES(muon_cost_state_bytes(s)));
@@ -172,10 +172,10 @@ static json_t *rank_json(const muon_rank_cost *s, const muon_rank_step *step, bo
   return json_pack(
       "{s:b, s:I, s:I, s:I, s:f, s:f, s:f, s:f, s:I, s:I, s:I}", "service", service, "matrices",
       (json_int_t)s->matrices, "batches", (json_int_t)s->batches, "m2n", (json_int_t)s->m2n,
-      "flops", s->flops, "arithmetic_seconds", s->work_seconds, "predicted_seconds", step->seconds,
-      "wait_seconds", step->wait_seconds, "state_bytes", (json_int_t)muon_cost_state_bytes(s),
-      "sent_bytes", (json_int_t)s->sent_bytes[MUON_INTRA_NODE] + s->sent_bytes[MUON_INTER_NODE],
-      "received_bytes",
+      "flops", s->flops, "arithmetic_seconds", step->work_seconds, "predicted_seconds",
+      step->seconds, "wait_seconds", step->wait_seconds, "state_bytes",
+      (json_int_t)muon_cost_state_bytes(s), "sent_bytes",
+      (json_int_t)s->sent_bytes[MUON_INTRA_NODE] + s->sent_bytes[MUON_INTER_NODE], "received_bytes",
       (json_int_t)s->received_bytes[MUON_INTRA_NODE] + s->received_bytes[MUON_INTER_NODE]);
 }
 

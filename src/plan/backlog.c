@@ -122,6 +122,8 @@ static muon_queued describe(const muon_backlog *b, int32_t class_id, int32_t own
   const muon_problem *problem = b->problem;
   const muon_matrix_class *each = muon_problem_class(problem, class_id);
   const muon_rank_traffic traffic = muon_owner_traffic(problem, class_id, owner);
+  const int64_t classes = problem->class_ids.count, ranks = problem->args.member_count;
+  const int64_t first = classes * (ranks - 1 - owner) / (ranks - problem->first_owner);
   return (muon_queued){
       .priority = (float)each->seconds,
       .wire_bytes = (float)traffic.bytes[MUON_GATHER],
@@ -131,6 +133,7 @@ static muon_queued describe(const muon_backlog *b, int32_t class_id, int32_t own
       .owner = owner,
       .recipe = each->shape,
       .class_id = class_id,
+      .turn = (int32_t)((class_id + first) % classes),
       .direct = traffic.bytes[MUON_GATHER] == 0};
 }
 
@@ -142,7 +145,7 @@ static int by_queue_and_priority(const void *left, const void *right) {
   /* If memory leaves a few for one more wave, they should be those that come from nearest. */
   if (a->wire_seconds != b->wire_seconds) return MUON_COMPARE(b->wire_seconds, a->wire_seconds);
   if (a->recipe != b->recipe) return MUON_COMPARE(a->recipe, b->recipe);
-  if (a->class_id != b->class_id) return MUON_COMPARE(a->class_id, b->class_id);
+  if (a->turn != b->turn) return MUON_COMPARE(a->turn, b->turn);
   return MUON_COMPARE(a->matrix, b->matrix);
 }
 

@@ -37,6 +37,7 @@ typedef struct muon_queued {
   int32_t owner;
   int32_t recipe;
   int32_t class_id;
+  int32_t turn; /* of its class: owners begin with different ones, and so with different holders */
   int32_t matrix;
   int32_t wave; /* if it is exchanged */
   int32_t round;

@@ -219,9 +219,8 @@ double muon_cost_model_overlap(const muon_cost_model *model, double busy, double
 
 static double step_seconds(const muon_cost_model *model, int32_t rank, const muon_rank_load *load) {
   const muon_problem *problem = model->problem;
-  const muon_fixed_work *fixed = &problem->fixed_work[rank];
   const double busy = load->work_seconds / muon_problem_rate(problem, rank) +
-                      fixed->averaging_seconds + fixed->advance_seconds + fixed->apply_seconds;
+                      muon_fixed_seconds(&problem->fixed_work[rank]);
   const double wire = wire_seconds(problem, traffic_of(problem, rank, load));
   const double seconds = muon_cost_model_overlap(model, busy, wire);
   return muon_larger(seconds, wire > 0 ? model->verdict_seconds + wire + model->stall_seconds : 0);

@@ -54,6 +54,11 @@ typedef struct muon_fixed_work {
   int64_t momentum_bytes;   /* that it keeps as a holder */
 } muon_fixed_work;
 
+/* All of it that follows the agreement. */
+static inline double muon_fixed_seconds(const muon_fixed_work *work) {
+  return work->averaging_seconds + work->advance_seconds + work->apply_seconds;
+}
+
 typedef struct muon_problem {
   muon_assign_args args;       /* `policy` is unused */
   muon_device_kind device;     /* of the owners */

@@ -301,8 +301,9 @@ static void keep(const simulator *s, double seconds) {
   double bound = 0;
   for (int32_t rank = 0; rank < s->ranks; rank++) {
     const muon_queues *queues = &s->backlog.ranks[rank];
-    s->best->ranks[rank] =
-        (muon_rank_step){s->now[rank], s->waited[rank], s->early[rank], queues->memory};
+    s->best->ranks[rank] = (muon_rank_step){
+        s->now[rank], fmax(0, s->busy[rank] - muon_fixed_seconds(&s->problem->fixed_work[rank])),
+        s->waited[rank], s->early[rank], queues->memory};
     bound = muon_larger(bound,
                         muon_cost_model_overlap(model, s->busy[rank], s->costs[rank].wire_seconds));
     for (const muon_queued *m = queues->start[0]; m < queues->start[MUON_QUEUES]; m++) {
@@ -348,8 +349,9 @@ static muon_status try_leads(simulator *s, int32_t parts, int32_t *lead) {
   return MUON_OK;
 }
 
-/* Fills each round as far as memory allows, and takes the balancer's word for the times. This is
- * the result only where there are too many rounds to simulate. Returns how many have transfers. */
+/* Fills each round as far as memory allows, and takes the balancer's word for the times, but that
+ * none with traffic ends before the busiest link. This is the result only where there are too many
+ * rounds to simulate. Returns how many have transfers. */
 static int32_t cut_by_memory(simulator *s) {
   muon_backlog_rewind(&s->backlog);
   start_step(s);
@@ -357,7 +359,11 @@ static int32_t cut_by_memory(simulator *s) {
   fill(s, MUON_SMALL, NULL);
   const int32_t waves = s->round;
   fill(s, MUON_LOCAL, NULL);
-  for (int32_t rank = 0; rank < s->ranks; rank++) s->now[rank] = s->costs[rank].seconds;
+  for (int32_t rank = 0; rank < s->ranks; rank++) {
+    const double linked = s->costs[rank].wire_seconds > 0 ? s->waves.whole.wire_seconds : 0;
+    s->now[rank] = muon_larger(s->costs[rank].seconds, linked);
+    s->busy[rank] = s->costs[rank].work_seconds + muon_fixed_seconds(&s->problem->fixed_work[rank]);
+  }
   return waves;
 }
 

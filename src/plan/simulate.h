@@ -8,6 +8,7 @@
 /* What the simulation found for one rank. */
 typedef struct muon_rank_step {
   double seconds;
+  double work_seconds;  /* as an owner, in the batches that its rounds have */
   double wait_seconds;  /* for transfers, and so for its peers */
   double early_seconds; /* with `early`, the part of `seconds` that a backward pass can hide */
   muon_rank_memory memory;
