@@ -1,6 +1,7 @@
-/* The end of gram_rational's fraction on a CPU that multiplies bf16 twice as fast as fp32: Q is
- * rounded to bf16, corrected as rational.h describes, and applied to an X in bf16. Eight bits are
- * not enough for every X, so this looks at G and Q first, which only a CPU can do without waiting.
+/* The end of gram_rational's fraction on a CPU with AMX, where bf16 is by far the fastest type: Q
+ * is rounded to bf16, corrected as rational.h describes, and applied to an X in bf16. Eight bits
+ * are not enough for every X, so this looks at G and Q first, which only a CPU can do without
+ * waiting.
  */
 #include "method/rational.h"
 

@@ -4,8 +4,8 @@
 #include "device/cpu/cpu.h"
 
 #ifdef __x86_64__
-/* Past this many terms, operands that are not packed fall out of the cache. */
-#define MOST_DIRECT_TERMS 1024
+/* With more terms, oneDNN is as fast or faster. */
+#define MOST_DIRECT_TERMS MUON_TILE
 #define DIRECT_TILE (MUON_TILE / 2)
 
 /* Whether the kernels can take its operands and its sum. */

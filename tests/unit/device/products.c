@@ -173,6 +173,39 @@ ON_EACH_DEVICE(a_long_sum_keeps_small_terms) {
   cr_expect(matrix_distance(stack_read(device, &p.d, 1), expected) < 0.5, "of the small terms' 4");
 }
 
+ON_HOST(cpu, a_sum_of_inverses_matches_float64_at_every_side_of_a_leaf) {
+  static const float weights[] = {0.02F, 0.3F, 1.1F}, shifts[] = {0.01F, 0.2F, 0.9F};
+  muon_device *device = fixture_device(MUON_DEVICE_CPU, 1);
+  for (int64_t n = 1; n <= device->table->algebra->leaf; n++) {
+    random_seed(n);
+    const muon_inverses v = {stack_new(device, MUON_F32, n, n, false),
+                             stack_new(device, MUON_F32, n, n, false),
+                             (int32_t)(1 + n % 3),
+                             weights,
+                             shifts,
+                             -0.6F,
+                             1.4F};
+    const matrix basis = matrix_orthonormal(matrix_gaussian(n, n));
+    double *values = matrix_zeros(1, n).data, *gains = matrix_zeros(1, n).data;
+    for (int64_t i = 0; i < n; i++) {
+      values[i] = i % 3 ? random_uniform(0, 1) : 0;
+      gains[i] = v.constant + v.slope * values[i];
+      for (int k = 0; k < v.count; k++) gains[i] += weights[k] / (values[i] + shifts[k]);
+    }
+    const matrix turned = matrix_transposed(basis);
+    stack_write(device, &v.g, 0, matrix_compose(basis, values, turned));
+    stack_write(device, &v.g, 1, matrix_scaled(-1, matrix_identity(n, n)));
+    const muon_work work = work_for(device, n);
+    OK(device->table->algebra->sum_inverses(&work, &v));
+    const double distance =
+        matrix_distance(stack_read(device, &v.q, 0), matrix_compose(basis, gains, turned));
+    cr_assert(distance < 5e-5, "side %ld is off by %g", n, distance);
+    cr_assert(flags_of(&work, 0) == 0 && flags_of(&work, 1) == MUON_FLAG_INDEFINITE, "side %ld", n);
+    cr_assert(stack_padding_intact(device, &v.q), "side %ld", n);
+    fixture_release();
+  }
+}
+
 /* ---- Fixed point ---- */
 
 static muon_work fixed_point_work(muon_device *device, int64_t side, int64_t length) {
