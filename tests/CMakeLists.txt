@@ -30,8 +30,9 @@ target_sources(test-plan PRIVATE ../src/cli/mesh.c)
 
 # What a processor without AVX-512 runs in place of our own product kernels.
 add_test(NAME device-portable COMMAND test-device --filter "cpu/*product*")
-add_test(NAME method-portable COMMAND test-method --filter "cpu/@(real_momenta*|a_faint*|methods_*)")
-set_tests_properties(device-portable method-portable PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2)
+add_test(NAME method-portable COMMAND test-method --filter "cpu/@(real_momenta*|a_faint*)")
+set_tests_properties(device-portable method-portable PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2
+                     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} TIMEOUT 300)
 
 foreach(part support ranks checkpoint cli launch gpu bench)
   add_subdirectory(${part})

@@ -20,8 +20,10 @@
 #define MUON_BLOCK_VECTORS 3
 #define MUON_BLOCK_COLS (MUON_BLOCK_VECTORS * MUON_VECTOR)
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): they declare their arguments */
 #define MUON_EACH_ROW(i) _Pragma("GCC unroll 8") for (int i = 0; (i) < MUON_BLOCK_ROWS; (i)++)
 #define MUON_EACH_VECTOR(v, vectors) _Pragma("GCC unroll 3") for (int v = 0; (v) < (vectors); (v)++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 typedef __m512 muon_sums[MUON_BLOCK_ROWS][MUON_BLOCK_VECTORS];
 

@@ -22,6 +22,7 @@
 
 /* Runs `body` for i from 0 to `count`, with `known` for the rates and `advances` for `advance`.
  * Each case of those gets a loop of its own, which compilers can vectorize. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): `body` is a statement */
 #define MUON_FOR_MOMENTA(i, count, rates, advance, body)                                           \
   _Pragma("GCC unroll 3") for (int variant = 0; variant < 3; variant++) {                          \
     if (variant != (advance) * (1 + (rates).in_bf16)) continue;                                    \
@@ -30,6 +31,7 @@
     const bool advances = variant > 0;                                                             \
     for (int64_t i = 0; (i) < (count); (i)++) body;                                                \
   }
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Products are cut into tiles of at most this side. */
 #define MUON_TILE INT64_C(384)
