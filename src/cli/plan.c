@@ -255,6 +255,13 @@ static muon_pass_range pays(const request *r, double embedded, double visible, d
                            (n * embedded - (n + s) * visible) / s};
 }
 
+static bool has_sole_holders(const muon_problem *problem) {
+  for (int32_t class_id = 0; class_id < problem->class_ids.count; class_id++) {
+    if (muon_class_sharding(problem, class_id)->overlap_count == 1) return true;
+  }
+  return false;
+}
+
 static muon_status compare_modes(request *r, muon_mode chosen) {
   muon_mode_summary *modes = r->prediction.modes;
   const double untried[MUON_POLICIES] = {INFINITY, INFINITY, INFINITY, INFINITY};
@@ -264,6 +271,9 @@ static muon_status compare_modes(request *r, muon_mode chosen) {
     muon_status status = MUON_OK;
     if (mode == chosen) {
       *sum = r->prediction.policies[MUON_POLICY_BALANCED];
+    } else if (mode == MUON_MIXED && !has_sole_holders(&r->problem)) {
+      modes[mode] = modes[MUON_SERVICE]; /* no matrix could stay on its trainer */
+      continue;
     } else {
       MUON_TRY(build_problem(r, mode));
       status = solve(r, MUON_POLICY_BALANCED, untried, NULL, sum);

@@ -208,6 +208,8 @@ static void fill(simulator *s, int queue, const double *until) {
   s->round = end;
 }
 
+/* No local matrix joins a wave. A GPU's batch moves all of its weights itself or none, so that
+ * would cost the matrix a pass, and make its last bits depend on its round. */
 static void compute_wave(simulator *s, int32_t index) {
   for (int32_t rank = 0; rank < s->ranks; rank++) {
     muon_queues *queues = &s->backlog.ranks[rank];
@@ -219,8 +221,6 @@ static void compute_wave(simulator *s, int32_t index) {
         queues->next[queue]++->round = s->round;
       }
     }
-    if (round.matrices > 0 && s->filling == WHOLE_ROUNDS)
-      take(s, &round, MUON_LOCAL, s->round, INFINITY);
     work(s, rank, round.seconds);
   }
   /* A round's updates leave once the next round is queued, so that one is left empty. */
@@ -339,7 +339,9 @@ static muon_status try_cut(simulator *s, int32_t parts, int32_t lead, double *se
 /* Lengthens the lead for as long as that helps. */
 static muon_status try_leads(simulator *s, int32_t parts, int32_t *lead) {
   double shortest = INFINITY;
-  for (int32_t next = *lead; next <= MOST_LEAD && !is_settled(s); next++) {
+  /* With the delay, no update is there to travel while a large matrix is computed. */
+  const int32_t most = s->problem->args.delay ? 0 : MOST_LEAD;
+  for (int32_t next = *lead; next <= most && !is_settled(s); next++) {
     double seconds;
     MUON_TRY(try_cut(s, parts, next, &seconds));
     if (seconds >= shortest) break;

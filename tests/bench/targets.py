@@ -20,6 +20,7 @@ GEMM = "tests/bench/targets_gemm.py"
 MODELS = "tests/data/models"
 KIMI = f"{MODELS}/kimi-k2.json"
 EXPERTS = "--shape 16x768x2048"
+MIXTURE = "--shape 12x704x1536 --shape 1536x1536 --shape 320x1536 --shape 1536x3000"
 ROUNDS = 3
 MIB = 1 << 20
 misses = []
@@ -156,24 +157,25 @@ def waits():
             report(f"{model} {layout}, the worst", max(ratios), None, most, "x", detail)
 
 
+def compare(name, arguments, trainers, services, launches=ROUNDS):
+    steps = [bench(arguments, trainers, services) for _ in range(launches)]
+    predicted = steps[0]["predicted_seconds"]
+    measured = statistics.median(step["step_seconds"] for step in steps)
+    ranks = f"--ranks {trainers} --service-ranks {services}"
+    bound = plan_of(f"{re.sub(r'--steps [0-9]+', '', arguments)} {ranks}")["seconds_without_waits"]
+    detail = f"{milliseconds(predicted)} against {milliseconds(measured)}"
+    detail += f"; {milliseconds(bound)} without waits"
+    report(name, 100 * (predicted / measured - 1), -15, 15, "%", detail)
+
+
 def prediction():
-    """Simulated over measured step time, minus 1, on shapes that the profile did not time"""
-    mixture = "--shape 12x704x1536 --shape 1536x1536 --shape 320x1536 --shape 1536x3000"
-    uneven = "--shape 2048x2048 --shape 200x256x1024 --workspace 384MiB"
-    thin = "--shape 64x32768 --dtype bf16 --steps 21"
+    """Predicted over measured step time, minus 1, on shapes that the profile did not time"""
     cases = [
-        ("Qwen3 experts, 1 rank", EXPERTS, 1, 0),
-        ("Qwen3 experts, EP 2", f"{EXPERTS} --ep 2", 2, 0),
-        ("Qwen3 experts, partial DDP", f"{EXPERTS} --fsdp 1 --gradients partial", 2, 0),
-        ("Qwen3 experts, service", EXPERTS, 1, 1),
-        ("2,000 x 64 x 192, EP 2", "--shape 2000x64x192 --steps 9", 2, 0),
-        ("200 x 300 x 200, DDP", "--shape 200x300x200 --fsdp 1 --steps 9", 2, 0),
-        ("mixed shapes, FSDP 2", mixture, 2, 0),
-        ("mixed shapes, round robin", f"{mixture} --policy round_robin --dtype bf16", 2, 0),
-        ("mixed shapes, gram_ns", f"{mixture} --method gram_ns", 2, 0),
-        ("one large among small, partial DDP", f"{uneven} --fsdp 1 --gradients partial", 2, 0),
-        ("one thin matrix, so both sides wait", f"{thin} --momentum-on holders", 1, 1),
-        ("a layer of OLMoE, EP 2", f"{MODELS}/olmoe-1b-7b.json --layers 1 --ep 2 --steps 1", 2, 0),
+        ("Qwen3 experts, 1 rank", EXPERTS, 1),
+        ("Qwen3 experts, EP 2", f"{EXPERTS} --ep 2", 2),
+        ("2,000 x 64 x 192, EP 2", "--shape 2000x64x192 --steps 9", 2),
+        ("mixed shapes, gram_ns", f"{MIXTURE} --method gram_ns", 2),
+        ("a layer of OLMoE, EP 2", f"{MODELS}/olmoe-1b-7b.json --layers 1 --ep 2 --steps 1", 2),
     ]
     with tempfile.TemporaryDirectory() as folder:
         # Cores that compute at once slow each other, so each number of them has its profile.
@@ -181,19 +183,29 @@ def prediction():
         launch(f"--write-profile {two} --method gram_ns --largest-side 1024", 2)
         launch(f"--write-profile {two} --profile {two} --largest-side 2048", 2)
         launch(f"--write-profile {one} --profile {two} --largest-side 1024", 1)
-        for name, arguments, trainers, services in cases:
-            command = f"{arguments} --profile {folder}/{trainers}.json"
+        for name, arguments, trainers in cases:
             launches = 1 if "--layers" in arguments else ROUNDS
-            steps = [bench(command, trainers, services) for _ in range(launches)]
-            predicted = steps[0]["predicted_seconds"]
-            measured = statistics.median(step["step_seconds"] for step in steps)
-            ranks = f"--ranks {trainers} --service-ranks {services}"
-            offline = plan_of(f"{re.sub(r'--steps [0-9]+', '', command)} {ranks}")
-            detail = (
-                f"{milliseconds(predicted)} against {milliseconds(measured)}; "
-                f"{milliseconds(offline['seconds_without_waits'])} without waits"
-            )
-            report(name, 100 * (predicted / measured - 1), -15, 15, "%", detail)
+            compare(name, f"{arguments} --profile {folder}/{trainers}.json", trainers, 0, launches)
+
+
+def simulation():
+    """The same where two ranks exchange most matrices, and wait for each other"""
+    partial = "--fsdp 1 --gradients partial"
+    uneven = "--shape 2048x2048 --shape 200x256x1024 --workspace 384MiB --steps 2"
+    thin = "--shape 64x32768 --dtype bf16 --momentum-on holders --steps 21"
+    cases = [
+        ("Qwen3 experts, partial DDP", f"{EXPERTS} {partial}", 2, 0),
+        ("Qwen3 experts, service", EXPERTS, 1, 1),
+        ("200 x 300 x 200, DDP", "--shape 200x300x200 --fsdp 1 --steps 9", 2, 0),
+        ("mixed shapes, FSDP 2", MIXTURE, 2, 0),
+        ("mixed shapes, round robin", f"{MIXTURE} --policy round_robin --dtype bf16", 2, 0),
+        ("one large among many small, partial DDP", f"{uneven} {partial}", 2, 0),
+        ("one thin matrix on a service, so both sides wait", thin, 1, 1),
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        launch(f"--write-profile {folder}/2.json --largest-side 1024", 2)
+        for name, arguments, trainers, services in cases:
+            compare(name, f"{arguments} --profile {folder}/2.json", trainers, services)
 
 
 def delay():
@@ -218,7 +230,7 @@ def payload():
 
 
 def main():
-    functions = (gemm, ranks, memory, planner, waits, prediction, delay, payload)
+    functions = (gemm, ranks, memory, planner, waits, prediction, simulation, delay, payload)
     parts = {f.__name__: f for f in functions}
     parser = argparse.ArgumentParser(prog="tests/bench/targets", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)} (all)")
