@@ -139,7 +139,6 @@ static muon_queued describe(const muon_backlog *b, int32_t class_id, int32_t own
 
 static int by_queue_and_priority(const void *left, const void *right) {
   const muon_queued *a = left, *b = right;
-  if (a->owner != b->owner) return MUON_COMPARE(a->owner, b->owner);
   if (a->queue != b->queue) return MUON_COMPARE(a->queue, b->queue);
   if (a->priority != b->priority) return MUON_COMPARE(b->priority, a->priority);
   /* If memory leaves a few for one more wave, they should be those that come from nearest. */
@@ -155,7 +154,7 @@ static void fill_queues(muon_backlog *b, const int32_t *owners) {
   const muon_route *route = b->own.route;
   double longest = 0;
   for (int32_t m = 0, unit = 0; m < layout->matrix_count; m++) {
-    muon_queued *matrix = &b->matrices[m];
+    muon_queued *matrix = b->ranks[owners[m]].start[MUON_QUEUES]++;
     *matrix = describe(b, problem->matrix_classes[m], owners[m]);
     matrix->matrix = m;
     if (b->problem->args.early)
@@ -176,7 +175,6 @@ static void fill_queues(muon_backlog *b, const int32_t *owners) {
        !b->problem->args.early && m < b->matrices + layout->matrix_count; m++) {
     if (m->queue == MUON_SMALL && 3 * m->seconds >= longest) m->queue = MUON_LARGE;
   }
-  qsort(b->matrices, (size_t)layout->matrix_count, sizeof *b->matrices, by_queue_and_priority);
 }
 
 muon_status muon_backlog_create(const muon_problem *problem, const int32_t *owners,
@@ -188,13 +186,16 @@ muon_status muon_backlog_create(const muon_problem *problem, const int32_t *owne
   MUON_NEW(b->ranks, problem->args.member_count);
   MUON_NEW(b->footprints, KNOWN_FOOTPRINTS);
   MUON_NEW(b->batches, layout->recipe_count);
+  muon_queued *next = b->matrices;
+  for (int32_t rank = 0; rank < problem->args.member_count; next += costs[rank++].matrices)
+    b->ranks[rank].start[0] = b->ranks[rank].start[MUON_QUEUES] = next;
   fill_queues(b, owners);
-  muon_queued *next = b->matrices, *end = next + layout->matrix_count;
   for (int32_t rank = 0; rank < problem->args.member_count; rank++) {
-    b->ranks[rank].start[0] = next;
-    for (int queue = 0; queue < MUON_QUEUES; queue++) {
-      while (next < end && next->owner == rank && next->queue == queue) next++;
-      b->ranks[rank].start[queue + 1] = next;
+    muon_queued **start = b->ranks[rank].start;
+    qsort(next = start[0], (size_t)costs[rank].matrices, sizeof *next, by_queue_and_priority);
+    for (int queue = 1; queue < MUON_QUEUES; queue++) {
+      while (next < start[MUON_QUEUES] && next->queue < queue) next++;
+      start[queue] = next;
     }
     divide_cap(b, rank, &costs[rank]);
   }
