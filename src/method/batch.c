@@ -19,9 +19,13 @@ static muon_footprint measure(const muon_device *device, const muon_recipe *reci
   return muon_frame_place((muon_device *)device, recipe, type, count, NULL, NULL, &frame);
 }
 
+/* Prefetches run this far past a buffer's end, and would take the next thread's lines from it. */
+#define SLOT_GAP_BYTES (INT64_C(12) << 10)
+
 /* One thread's scratch on the CPU, where a matrix may turn out to need fp32. */
 static int64_t slot_bytes(const muon_device *device, const muon_recipe *recipe) {
-  return muon_max(measure(device, recipe, MUON_F32, 1).scratch_bytes,
+  return (device->threads > 1 ? SLOT_GAP_BYTES : 0) +
+         muon_max(measure(device, recipe, MUON_F32, 1).scratch_bytes,
                   measure(device, recipe, recipe->type, 1).scratch_bytes);
 }
 
@@ -84,6 +88,7 @@ typedef struct task_list {
   const muon_batch *batch;
   muon_dtype type; /* to try first */
   int64_t slot_bytes;
+  int64_t slots;
   int64_t matrices_per_task;
 } task_list;
 
@@ -138,7 +143,7 @@ static muon_status run_task(muon_device *worker, int32_t slot, int64_t task, voi
     muon_job job = batch->jobs[i];
     /* An update that is only scratch goes where the thread's last one was, which is in the cache.
      * The weight then takes the step by the same pass as it would later, and gets the same bits. */
-    if (weight.data) job.update = batch->jobs[slot].update;
+    if (weight.data) job.update = batch->jobs[slot * batch->count / tasks->slots].update;
     job.weight.data = NULL;
     bool redone = false;
     frame.work.jobs = &job;
@@ -164,7 +169,8 @@ static muon_status spread(muon_device *device, const muon_batch *batch) {
   const int64_t per_task =
       muon_min(1 + (int64_t)(FLOPS_PER_TASK / flops),
                muon_max(batch->count / ((int64_t)TASKS_PER_THREAD * device->threads), 1));
-  task_list tasks = {batch, fastest_type(device, recipe), slot_bytes(device, recipe), per_task};
+  task_list tasks = {batch, fastest_type(device, recipe), slot_bytes(device, recipe),
+                     muon_min(batch->count, device->threads), per_task};
   return device->table->algebra->spread(device, muon_ceil_div(batch->count, per_task),
                                         flops * (double)per_task, run_task, &tasks);
 }

@@ -30,7 +30,8 @@ typedef struct tableau {
 } tableau;
 
 static tableau tableau_in(const muon_cpu *worker, int64_t n, int64_t index) {
-  _Static_assert((INT64_C(1) + MUON_MAX_INVERSES) * 2 * MUON_CPU_LEAF * MUON_CPU_LEAF < MUON_TILE * MUON_TILE,
+  _Static_assert((INT64_C(1) + MUON_MAX_INVERSES) * 2 * MUON_CPU_LEAF * MUON_CPU_LEAF <
+                     MUON_TILE * MUON_TILE,
                  "they fit a worker's tile");
   const int64_t blocks = muon_ceil_div(n, LANES);
   /* A block between them keeps their rows in different sets of the cache. */

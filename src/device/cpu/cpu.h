@@ -48,13 +48,17 @@ typedef struct muon_lines {
 typedef struct muon_cpu {
   muon_device base;
   muon_allocator allocator;
-  struct muon_cpu *workers;           /* one per thread; NULL in a worker */
-  float *tiles;                       /* a worker's own: for a result, two operands and a sum */
-  struct muon_matmuls *matmuls;       /* a worker's own, once it has multiplied bf16 */
-  muon_lines foreseen[MUON_FORESEEN]; /* a worker's own; see muon_algebra.foresee */
-  bool has_kernels;                   /* the processor can run those of avx512.h */
-  bool has_team;                      /* its threads have been started */
-  bool has_multiplied;                /* so oneDNN is set up */
+  struct muon_cpu *workers;     /* one per thread; NULL in a worker */
+  float *tiles;                 /* a worker's own: for a result, two operands and a sum */
+  struct muon_matmuls *matmuls; /* a worker's own, once it has multiplied bf16 */
+  bool has_kernels;             /* the processor can run those of avx512.h */
+  bool has_team;                /* its threads have been started */
+  bool has_multiplied;          /* so oneDNN is set up */
+  /* What a worker writes as it runs has cache lines of its own. */
+  char before[MUON_LINE_BYTES];
+  muon_lines foreseen[MUON_FORESEEN]; /* see muon_algebra.foresee */
+  int64_t next_index;                 /* of its share of the running loop */
+  char after[MUON_LINE_BYTES];
 } muon_cpu;
 
 muon_status muon_cpu_open(muon_device_kind kind, const muon_resources *resources,
@@ -199,6 +203,9 @@ typedef struct muon_epilogue {
 
 /* Completes an area that a kernel has stored, and whose sum of squares it has found. */
 void muon_epilogue_complete(muon_epilogue *out, muon_rectangle area, float squares);
+
+/* With more terms than this, oneDNN is as fast or faster. */
+#define MUON_DIRECT_TERMS MUON_TILE
 
 /* Computes an area that starts at multiples of 48. `b` has dense rows, and begins at the area's
  * first column. */

@@ -4,8 +4,6 @@
 #include "device/cpu/cpu.h"
 
 #ifdef __x86_64__
-/* With more terms, oneDNN is as fast or faster. */
-#define MOST_DIRECT_TERMS MUON_TILE
 #define DIRECT_TILE (MUON_TILE / 2)
 
 /* Whether the kernels can take its operands and its sum. */
@@ -18,7 +16,7 @@ static bool is_single(const muon_work *work, const muon_product *p) {
 }
 
 static bool suits_direct(const muon_product *p) {
-  return !p->long_sum && p->a.cols <= MOST_DIRECT_TERMS;
+  return !p->long_sum && p->a.cols <= MUON_DIRECT_TERMS;
 }
 
 static void describe_output(const muon_work *work, int64_t matrix, const muon_product *p,
@@ -70,7 +68,7 @@ static muon_status direct_task(muon_cpu *worker, int64_t index, void *context) {
   muon_view b = job->b;
   b.data = muon_view_at(&b, 0, col);
   if (b.col_stride != 1) {
-    _Static_assert(MOST_DIRECT_TERMS * (DIRECT_TILE + 16) <= 2 * MUON_TILE * MUON_TILE, "it fits");
+    _Static_assert(MUON_DIRECT_TERMS * (DIRECT_TILE + 16) <= 2 * MUON_TILE * MUON_TILE, "it fits");
     const int64_t ld = (muon_ceil_div(tile.cols, 16) | 1) * 16;
     muon_transpose(b.data, b.col_stride, tile.cols, job->product->a.cols, worker->tiles, ld);
     b = (muon_view){worker->tiles, MUON_F32, ld, 1};

@@ -7,6 +7,8 @@
 
 /* Waking a thread takes about as long as this many FLOPs. */
 #define FLOPS_PER_THREAD 4e6
+/* Threads that share a smaller task lose more by handing its data back and forth than they gain. */
+#define LEAST_SHARED_FLOPS 3e8
 #define FLOPS_PER_INTERLUDE 1e8 /* a loop of about half a millisecond */
 
 /* The plain modes round to nearest and mask every exception. */
@@ -27,12 +29,19 @@ static void set_modes(uint64_t modes) { __asm__ volatile("msr fpcr, %0" : : "r"(
 #error "The CPU device is written for x86-64 and AArch64"
 #endif
 
+/* Each thread starts on its own share of a loop's indices, and then helps with the others'. It thus
+ * meets much the same data in one loop after another, and finds it in its own caches. */
 typedef struct team {
   const muon_loop *loop;
-  int64_t next;
+  muon_cpu *workers;
+  int threads;
   muon_status status;
   char *error; /* the calling thread's message */
 } team;
+
+static int64_t share_start(const team *shared, int thread) {
+  return shared->loop->count * thread / shared->threads;
+}
 
 /* Returns the modes that it found. */
 static uint64_t enter_modes(bool subnormals) {
@@ -41,31 +50,34 @@ static uint64_t enter_modes(bool subnormals) {
   return found;
 }
 
-static void run_share(team *shared, muon_cpu *worker) {
+static muon_status finish_share(const team *shared, int owner, muon_cpu *worker) {
   const muon_loop *loop = shared->loop;
-  const uint64_t modes = enter_modes(loop->subnormals);
-  for (;;) {
-    const int64_t index = __atomic_fetch_add(&shared->next, 1, __ATOMIC_RELAXED);
-    if (index >= loop->count) break;
-    const muon_status status = loop->body(worker, index, loop->context);
-    if (status == MUON_OK) continue;
-#pragma omp critical(muon_failure)
-    {
-      shared->status = status;
-      memmove(shared->error, muon_error_buffer(), MUON_ERROR_BYTES);
-    }
-    break;
+  const int64_t end = share_start(shared, owner + 1);
+  int64_t *next = &shared->workers[owner].next_index;
+  while (__atomic_load_n(next, __ATOMIC_RELAXED) < end) {
+    const int64_t index = __atomic_fetch_add(next, 1, __ATOMIC_RELAXED);
+    if (index < end) MUON_TRY(loop->body(worker, index, loop->context));
   }
-  set_modes(modes);
+  return MUON_OK;
 }
 
 /* oneDNN must not start threads, since its bits depend on how it cuts a product. The setting
  * belongs to this thread alone. */
-static void run_share_alone(team *shared, muon_cpu *worker) {
+static void run_thread(team *shared, int thread) {
   const int threads = omp_get_max_threads();
   if (threads != 1) omp_set_num_threads(1);
-  run_share(shared, worker);
+  const uint64_t modes = enter_modes(shared->loop->subnormals);
+  muon_status status = MUON_OK;
+  for (int i = 0; i < shared->threads && status == MUON_OK; i++)
+    status = finish_share(shared, (thread + i) % shared->threads, &shared->workers[thread]);
+  set_modes(modes);
   if (threads != 1) omp_set_num_threads(threads);
+  if (status == MUON_OK) return;
+#pragma omp critical(muon_failure)
+  {
+    shared->status = status;
+    memmove(shared->error, muon_error_buffer(), MUON_ERROR_BYTES);
+  }
 }
 
 /* A loop within a task, whose worker has the modes of muon_cpu_spread() already. A small matrix has
@@ -85,16 +97,16 @@ muon_status muon_cpu_for(muon_device *device, const muon_loop *loop) {
   if (device->kind == MUON_DEVICE_CPU && loop->flops >= FLOPS_PER_INTERLUDE)
     muon_device_interlude(device);
   if (!cpu->workers) return run_within_task(cpu, loop);
-  team shared = {.loop = loop, .error = muon_error_buffer()};
   const int64_t useful = muon_min(loop->count, (int64_t)fmin(loop->flops / FLOPS_PER_THREAD, 1e6));
-  const int threads = (int)muon_min(device->threads, useful);
-  if (threads <= 1) {
-    run_share_alone(&shared, cpu->workers);
+  const int threads = (int)muon_max(muon_min(device->threads, useful), 1);
+  team shared = {loop, cpu->workers, threads, .error = muon_error_buffer()};
+  for (int i = 0; i < threads; i++) cpu->workers[i].next_index = share_start(&shared, i);
+  if (threads == 1) {
+    run_thread(&shared, 0);
   } else {
     /* libgomp ends the threads that a smaller team leaves out, so the team is always whole. */
 #pragma omp parallel num_threads(device->threads)
-    if (omp_get_thread_num() < threads)
-      run_share_alone(&shared, cpu->workers + omp_get_thread_num());
+    if (omp_get_thread_num() < threads) run_thread(&shared, omp_get_thread_num());
   }
   return shared.status;
 }
@@ -139,7 +151,8 @@ static muon_status run_task(muon_cpu *worker, int64_t index, void *context) {
 muon_status muon_cpu_spread(muon_device *device, int64_t count, double flops, muon_task task,
                             void *context) {
   const int64_t rest = count % device->threads;
-  const double shared = fmin(0.75 * device->threads, pow(flops / 1e8, 0.4));
+  const double shared =
+      flops < LEAST_SHARED_FLOPS ? 0 : fmin(0.75 * device->threads, pow(flops / 1e8, 0.4));
   const int64_t whole = shared > (double)rest ? count - rest : count;
 
   spread_args args = {(muon_cpu *)device, task, context};
