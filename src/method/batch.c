@@ -24,16 +24,14 @@ static muon_footprint measure(const muon_device *device, const muon_recipe *reci
 
 /* One thread's scratch on the CPU, where a matrix may turn out to need fp32. */
 static int64_t slot_bytes(const muon_device *device, const muon_recipe *recipe) {
-  return muon_max(measure(device, recipe, MUON_F32, 1).scratch_bytes,
-                  measure(device, recipe, recipe->type, 1).scratch_bytes);
+  return SLOT_GAP_BYTES + muon_max(measure(device, recipe, MUON_F32, 1).scratch_bytes,
+                                   measure(device, recipe, recipe->type, 1).scratch_bytes);
 }
 
 muon_footprint muon_recipe_footprint(const muon_device *device, const muon_recipe *recipe,
                                      int64_t count) {
   if (!device->table->algebra->spread) return measure(device, recipe, recipe->type, count);
-  const int64_t slots = muon_min(count, device->threads);
-  return (muon_footprint){0, slots * slot_bytes(device, recipe) +
-                                 muon_max(slots - 1, 0) * SLOT_GAP_BYTES};
+  return (muon_footprint){0, muon_min(count, device->threads) * slot_bytes(device, recipe)};
 }
 
 /* Zeroes the last eight rows or columns where X is padded. prepare then fills in the real ones. */
@@ -134,7 +132,7 @@ static void foresee(const muon_frame *frame, muon_view weight, const muon_job *n
 static muon_status run_task(muon_device *worker, int32_t slot, int64_t task, void *context) {
   const task_list *tasks = context;
   const muon_batch *batch = tasks->batch;
-  char *scratch = (char *)batch->scratch + slot * (tasks->slot_bytes + SLOT_GAP_BYTES);
+  char *scratch = (char *)batch->scratch + slot * tasks->slot_bytes;
   const int64_t first = task * tasks->matrices_per_task;
   const int64_t end = muon_min(first + tasks->matrices_per_task, batch->count);
   muon_frame frame;

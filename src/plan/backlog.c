@@ -34,9 +34,10 @@ static int64_t guess_spare_bytes(const muon_device *device, int64_t count, int64
  * only a sketch of a device, which is enough to size a batch. */
 static muon_footprint measure(const muon_backlog *b, const muon_recipe *recipe, int32_t threads,
                               int64_t count) {
-  static const muon_algebra algebras[] = {
-      {MUON_CPU_LEAF, .spare_bytes = guess_spare_bytes},
-      {MUON_CPU_LEAF, .spare_bytes = guess_spare_bytes, .spread = muon_cpu_spread}};
+  static const muon_algebra algebras[] = {{MUON_CPU_LEAF, .spare_bytes = guess_spare_bytes},
+                                          {MUON_CPU_LEAF, .spare_bytes = guess_spare_bytes,
+                                           .fixed_point_bytes = muon_cpu_most_fixed_point_bytes,
+                                           .spread = muon_cpu_spread}};
   const muon_device_table table = {.algebra = &algebras[recipe->device == MUON_DEVICE_CPU]};
   const muon_device *own = b->own.device;
   const muon_device sketch = {&table, recipe->device, threads};

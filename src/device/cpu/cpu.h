@@ -217,6 +217,8 @@ int64_t muon_fixed_spare_bytes(int64_t side, int64_t length);
 muon_status muon_fixed_product(const muon_work *work, const muon_product *product,
                                const muon_view *a, const muon_view *b, muon_epilogue *out);
 int64_t muon_cpu_fixed_point_bytes(const muon_device *device, int64_t side, int64_t length);
+/* The same for a plan, which cannot see the processor. It does not read the device. */
+int64_t muon_cpu_most_fixed_point_bytes(const muon_device *device, int64_t side, int64_t length);
 
 /* ---- tiled.c ---- */
 

@@ -102,18 +102,19 @@ static muon_status multiply_matrix(const muon_work *work, int64_t matrix, const 
     muon_cpu_flag(work, matrix, muon_judge_update(job.out.squares, &p->delivery));
   return MUON_OK;
 }
+#else
+#define multiply_matrix muon_tiled_product
+#define muon_fixed_spare_bytes(side, length) ((void)(side), (void)(length), 0)
+#endif
+
+int64_t muon_cpu_most_fixed_point_bytes(const muon_device *device, int64_t side, int64_t length) {
+  (void)device;
+  return muon_fixed_spare_bytes(side, length);
+}
 
 int64_t muon_cpu_fixed_point_bytes(const muon_device *device, int64_t side, int64_t length) {
   return ((const muon_cpu *)device)->has_kernels ? muon_fixed_spare_bytes(side, length) : 0;
 }
-#else
-#define multiply_matrix muon_tiled_product
-
-int64_t muon_cpu_fixed_point_bytes(const muon_device *device, int64_t side, int64_t length) {
-  (void)device, (void)side, (void)length;
-  return 0;
-}
-#endif
 
 muon_status muon_cpu_product(const muon_work *work, const muon_product *product) {
   const bool checking = work->device->kind == MUON_DEVICE_CHECKING;
