@@ -63,3 +63,7 @@ endfunction()
 muon_run_path(run_path ${DNNL_LIBRARY} ${JANSSON_LINK_LIBRARIES} ${XXHASH_LINK_LIBRARIES})
 list(APPEND CMAKE_BUILD_RPATH ${run_path})
 list(APPEND CMAKE_INSTALL_RPATH ${run_path})
+# conda's linker does not follow a run path to what a library needs in turn.
+foreach(folder ${run_path})
+  add_link_options(LINKER:-rpath-link,${folder})
+endforeach()
