@@ -6,7 +6,7 @@
 #ifndef MUON_ALGEBRA_H
 #define MUON_ALGEBRA_H
 
-#include "device/device.h"
+#include "device/momentum.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -30,7 +30,7 @@ typedef struct muon_job {
   int64_t momentum_row_stride; /* both 0: dense */
   int64_t momentum_col_stride;
   void *momentum;           /* rows x cols; NULL: x = g */
-  muon_dtype momentum_type; /* fp32, or bf16 as muon_momentum_in_bf16() rounds it with this key */
+  muon_dtype momentum_type; /* fp32, or bf16 as muon_advance_bf16() rounds it with this key */
   uint64_t momentum_key;
   float *state;     /* muon_recipe_state_floats() of them; NULL: start afresh and keep nothing */
   muon_view update; /* output; the optimizer passes dense fp16 */
@@ -42,6 +42,16 @@ typedef struct muon_job {
   float decay;
   float rate;
 } muon_job;
+
+MUON_INLINE muon_momentum_rates muon_job_rates(const muon_job *job) {
+  const muon_momentum_rates rates = {job->gradient_scale,
+                                     job->beta,
+                                     job->one_minus_beta,
+                                     job->nesterov,
+                                     job->momentum_type == MUON_BF16,
+                                     job->momentum_key};
+  return rates;
+}
 
 MUON_INLINE muon_view muon_job_momentum(const muon_job *job, int64_t cols) {
   const bool dense = job->momentum_row_stride == 0 && job->momentum_col_stride == 0;

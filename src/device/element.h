@@ -163,12 +163,6 @@ MUON_INLINE float muon_momentum(float momentum, float g, float beta, float one_m
   return muon_blend(beta, momentum, one_minus_beta, g);
 }
 
-/* A new momentum as bf16 keeps it. Rounding to nearest would lose any gradient below 2^-9 of it,
- * and never let it decay with a beta above 0.998. `index` is the element's in its dense matrix. */
-MUON_INLINE float muon_momentum_in_bf16(float momentum, uint64_t key, int64_t index) {
-  return muon_from_bf16(muon_to_bf16_stochastic(momentum, muon_random(key, index)));
-}
-
 /* The x of muon_job, from the updated momentum. */
 MUON_INLINE float muon_nesterov(float momentum, float g, float beta, float one_minus_beta,
                                 bool nesterov) {

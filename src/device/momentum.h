@@ -89,11 +89,20 @@ MUON_INLINE float muon_input_scale(const muon_momentum_region *r) {
   return receives ? 1 / scale : scale;
 }
 
-/* Returns an element of x. `*momentum` has been advanced already in MUON_MOMENTUM_RESCALE. */
-MUON_INLINE float muon_input_element(muon_momentum_rates k, bool advance, float g, int64_t index,
+/* Advances an element of a bf16 momentum. Rounding to nearest would lose any gradient below 2^-9 of
+ * it, and never let it decay with a beta above 0.998. `index` is the element's in its dense matrix.
+ */
+MUON_INLINE float muon_advance_bf16(muon_momentum_rates k, float g, float momentum,
+                                    uint32_t index) {
+  const float exact = muon_momentum(momentum, g, k.beta, k.one_minus_beta);
+  return muon_from_bf16(muon_to_bf16_stochastic(exact, muon_random(k.key, index)));
+}
+
+/* Returns an element of x. Without `advance`, as for bf16, `*momentum` has been advanced already.
+ */
+MUON_INLINE float muon_input_element(muon_momentum_rates k, bool advance, float g,
                                      float *momentum) {
   if (advance) *momentum = muon_momentum(*momentum, g, k.beta, k.one_minus_beta);
-  if (advance && k.in_bf16) *momentum = muon_momentum_in_bf16(*momentum, k.key, index);
   return muon_nesterov(*momentum, g, k.beta, k.one_minus_beta, k.nesterov);
 }
 

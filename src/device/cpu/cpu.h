@@ -3,7 +3,7 @@
 #define MUON_CPU_H
 
 #include "device/algebra.h"
-#include "device/element.h"
+#include "device/momentum.h"
 
 #define MUON_MAX_THREADS 4096
 
@@ -19,19 +19,6 @@
 
 /* Elementwise passes work on runs of a row that stay in the L1 cache. */
 #define MUON_RUN 512
-
-/* Runs `body` for i from 0 to `count`, with `known` for the rates and `advances` for `advance`.
- * Each case of those gets a loop of its own, which compilers can vectorize. */
-/* NOLINTBEGIN(bugprone-macro-parentheses): `body` is a statement */
-#define MUON_FOR_MOMENTA(i, count, rates, advance, body)                                           \
-  _Pragma("GCC unroll 3") for (int variant = 0; variant < 3; variant++) {                          \
-    if (variant != (advance) * (1 + (rates).in_bf16)) continue;                                    \
-    muon_momentum_rates known = rates;                                                             \
-    known.in_bf16 = variant == 2;                                                                  \
-    const bool advances = variant > 0;                                                             \
-    for (int64_t i = 0; (i) < (count); (i)++) body;                                                \
-  }
-/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Products are cut into tiles of at most this side. */
 #define MUON_TILE INT64_C(384)
@@ -258,6 +245,9 @@ muon_status muon_checking_correct(const muon_work *work, const muon_correction *
 
 /* ---- The operations ---- */
 
+/* Advances a run of a bf16 momentum, which is in floats here. Element i has `index` + i `step`. */
+void muon_cpu_advance_bf16(const muon_momentum_rates *rates, const float *gradient, int64_t index,
+                           int64_t step, int64_t count, float *momentum);
 muon_status muon_cpu_momentum(muon_device *device, const muon_momentum_region *regions,
                               int64_t count);
 muon_status muon_cpu_normalize(muon_device *device, const muon_normalization *matrices,

@@ -1,5 +1,4 @@
 /* The CPU's side of device/momentum.h. */
-#include "device/momentum.h"
 #include "device/cpu/cpu.h"
 
 #define PART_ELEMENTS 32768
@@ -15,19 +14,31 @@ typedef struct findings {
   uint32_t moving;
 } findings;
 
-MUON_VECTORIZED static void form_run(const muon_momentum_region *r, int64_t index, float scale,
+MUON_VECTORIZED static void advance_bf16(muon_momentum_rates rates, const float *restrict gradient,
+                                         uint32_t index, uint32_t step, int64_t count,
+                                         float *restrict momentum) {
+#pragma omp simd
+  for (int32_t i = 0; i < (int32_t)count; i++)
+    momentum[i] = muon_advance_bf16(rates, rates.gradient_scale * gradient[i], momentum[i],
+                                    index + (uint32_t)i * step);
+}
+
+void muon_cpu_advance_bf16(const muon_momentum_rates *rates, const float *gradient, int64_t index,
+                           int64_t step, int64_t count, float *momentum) {
+  advance_bf16(*rates, gradient, (uint32_t)index, (uint32_t)step, count, momentum);
+}
+
+MUON_VECTORIZED static void form_run(muon_momentum_rates rates, bool advance, float scale,
                                      const float *restrict gradient, float *restrict momentum,
                                      int64_t count, float *restrict x, findings *found) {
-  const muon_momentum_rates rates = r->rates;
-  const int64_t step = r->index_col_stride;
   uint32_t largest = found->largest, moving = found->moving;
-  MUON_FOR_MOMENTA(i, count, rates, r->stage != MUON_MOMENTUM_RESCALE, {
+  for (int64_t i = 0; i < count; i++) {
     const float g = rates.gradient_scale * gradient[i];
-    const float value = muon_input_element(known, advances, g, index + i * step, &momentum[i]);
+    const float value = muon_input_element(rates, advance, g, &momentum[i]);
     moving |= muon_magnitude_bits(g);
     largest = muon_magnitude_bits(value) > largest ? muon_magnitude_bits(value) : largest;
     x[i] = scale * value;
-  });
+  }
   *found = (findings){largest, moving};
 }
 
@@ -50,7 +61,11 @@ static void visit_run(const muon_momentum_region *r, float scale, int64_t row, i
   } else {
     float *momentum = (float *)muon_run_load(&r->momentum, row, col, count, buffers[2]);
     if (samples) momentum = memmove(buffers[2], momentum, (size_t)count * sizeof *momentum);
-    form_run(r, muon_momentum_index(r, row, col), scale, g, momentum, count, x, found);
+    const bool advance = r->stage != MUON_MOMENTUM_RESCALE;
+    if (advance && r->rates.in_bf16)
+      muon_cpu_advance_bf16(&r->rates, g, muon_momentum_index(r, row, col), r->index_col_stride,
+                            count, momentum);
+    form_run(r->rates, advance && !r->rates.in_bf16, scale, g, momentum, count, x, found);
     if (r->stage == MUON_MOMENTUM_ADVANCE) muon_run_store(&r->momentum, row, col, count, momentum);
   }
   if (stores) muon_run_store(&r->x, row, col, count, x);

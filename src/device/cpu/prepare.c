@@ -2,7 +2,6 @@
  * the second stores it scaled. An fp32 x waits in its place between them; one in 16 bits is formed
  * again, mostly from cache. */
 #include "device/cpu/cpu.h"
-#include "device/momentum.h"
 
 #define MAX_BANDS 256
 #define BAND_ELEMENTS 32768
@@ -31,18 +30,16 @@ typedef struct pass {
 MUON_VECTORIZED static bool form(const muon_job *job, const float *restrict gradient,
                                  float *restrict momentum, bool advance, int64_t index,
                                  int64_t count, float *restrict x) {
-  const muon_momentum_rates rates = {job->gradient_scale,
-                                     job->beta,
-                                     job->one_minus_beta,
-                                     job->nesterov,
-                                     job->momentum_type == MUON_BF16,
-                                     job->momentum_key};
+  const muon_momentum_rates rates = muon_job_rates(job);
+  if (momentum && advance && rates.in_bf16)
+    muon_cpu_advance_bf16(&rates, gradient, index, 1, count, momentum);
+  advance &= !rates.in_bf16;
   uint32_t any = 0;
-  MUON_FOR_MOMENTA(i, count, rates, advance, {
+  for (int64_t i = 0; i < count; i++) {
     const float g = rates.gradient_scale * gradient[i];
     any |= muon_bits(g);
-    x[i] = momentum ? muon_input_element(known, advances, g, index + i, &momentum[i]) : g;
-  });
+    x[i] = momentum ? muon_input_element(rates, advance, g, &momentum[i]) : g;
+  }
   return any << 1;
 }
 

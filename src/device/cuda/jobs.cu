@@ -53,6 +53,7 @@ struct step {
 MUON_DEVICE step step_at(const muon_job &job, int64_t cols, int64_t row, int64_t col,
                          bool advance) {
   const int count = octet_count(col, cols);
+  const muon_momentum_rates rates = muon_job_rates(&job);
   step s = {job.momentum ? load(momentum_at(job, cols, row, col)) : octet{},
             job.gradient.data ? load(span_of(job.gradient, row, col, count)) : octet{}, false};
 #pragma unroll
@@ -60,11 +61,10 @@ MUON_DEVICE step step_at(const muon_job &job, int64_t cols, int64_t row, int64_t
     const float g = job.gradient_scale * s.x.at[i];
     float &momentum = s.momentum.at[i];
     s.moving |= g != 0;
-    if (advance) momentum = muon_momentum(momentum, g, job.beta, job.one_minus_beta);
-    if (advance && job.momentum_type == MUON_BF16)
-      momentum = muon_momentum_in_bf16(momentum, job.momentum_key, row * cols + col + i);
+    if (advance && rates.in_bf16)
+      momentum = muon_advance_bf16(rates, g, momentum, row * cols + col + i);
     s.x.at[i] =
-        job.momentum ? muon_nesterov(momentum, g, job.beta, job.one_minus_beta, job.nesterov) : g;
+        job.momentum ? muon_input_element(rates, advance && !rates.in_bf16, g, &momentum) : g;
   }
   return s;
 }

@@ -27,8 +27,11 @@ MUON_DEVICE void visit(const muon_momentum_region &r, float scale, int64_t row, 
 #pragma unroll
     for (int i = 0; i < 8; i++) {
       const float g = r.rates.gradient_scale * x.at[i];
-      x.at[i] = muon_input_element(r.rates, r.stage != MUON_MOMENTUM_RESCALE, g,
-                                   muon_momentum_index(&r, row, col + i), &momentum.at[i]);
+      const bool advance = r.stage != MUON_MOMENTUM_RESCALE;
+      if (advance && r.rates.in_bf16)
+        momentum.at[i] =
+            muon_advance_bf16(r.rates, g, momentum.at[i], muon_momentum_index(&r, row, col + i));
+      x.at[i] = muon_input_element(r.rates, advance && !r.rates.in_bf16, g, &momentum.at[i]);
       const uint32_t size = muon_magnitude_bits(x.at[i]);
       found.moving |= muon_magnitude_bits(g);
       found.largest = size > found.largest ? size : found.largest;
