@@ -343,7 +343,7 @@ typedef struct muon_config {
 } muon_config;
 
 #define MUON_CONFIG_INIT                                                                           \
-  { .size = sizeof(muon_config), .look_ahead = 1.5, .delay_after = 50 }
+  { .size = sizeof(muon_config), .look_ahead = 1.5, .delay_after = 100 }
 
 /* How the structs that can grow were laid out when the caller was compiled. They gain fields only
  * past their former size, and fields that a caller does not know count as zero. So does

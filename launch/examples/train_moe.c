@@ -154,7 +154,7 @@ static options parse_options(int argc, char **argv) {
       {"share-gpus", 'g', .doc = "Let ranks share a GPU, which needs MPI in place of NCCL"},
       {"adamw", 'a', .doc = "Use AdamW for every tensor, for comparison"},
       {"delay", 'd', .doc = "Apply Muon's updates one step late"},
-      {"delay-after", DELAY_AFTER, "N", .doc = "But not in the first N steps (50)"},
+      {"delay-after", DELAY_AFTER, "N", .doc = "But not in the first N steps (100)"},
       {"look-ahead", LOOK_AHEAD, "FACTOR", .doc = "Of the delay (1.5)"},
       {"early", 'e', .doc = "Hand gradients to the service during the backward pass"},
       {"checkpoint", 'c', "DIR",

@@ -10,7 +10,7 @@ from ._binding.library import ArgumentError, choice
 from ._layout import Layouts, Selector
 
 # As in MUON_CONFIG_INIT.
-LOOK_AHEAD, DELAY_AFTER = 1.5, 50
+LOOK_AHEAD, DELAY_AFTER = 1.5, 100
 
 
 @dataclass
