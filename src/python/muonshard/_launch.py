@@ -24,7 +24,15 @@ _worlds: "weakref.WeakKeyDictionary[dist.ProcessGroup, World]" = weakref.WeakKey
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process among the trainers, and the number of service ranks beside them."""
+    """What `init()` returns: this process's place in the job.
+
+    Attributes:
+        rank: Its index among the trainers.
+        trainers: The number of ranks that train.
+        services: The number of `muonshard serve` ranks.
+        local_rank: Its index among the trainers of its node.
+        device: The device to put the model on.
+    """
 
     rank: int
     trainers: int
@@ -162,14 +170,23 @@ def _join_environment(backend: str, timeout_ms: int) -> Ranks:
 
 
 def init(backend: str | None = None, *, timeout: float | None = None) -> Ranks:
-    """Sets up `torch.distributed` among the trainers, in place of `init_process_group`.
+    """Sets up `torch.distributed` among the trainers, and returns `Ranks`.
 
-    Under `mpirun` or `srun` it finds the `muonshard serve` ranks, and exports `RANK`,
-    `LOCAL_RANK`, `WORLD_SIZE` and `MASTER_*`. It works in a lone process too, under `torchrun`,
-    and under an `srun` without MPI if `MASTER_ADDR` and `MASTER_PORT` are set.
+    Call it in place of `init_process_group`. Under `mpirun` or `srun` it finds the
+    `muonshard serve` ranks, and exports `RANK`, `LOCAL_RANK`, `WORLD_SIZE` and `MASTER_*`. It also
+    works in a lone process, under `torchrun`, and under an `srun` without MPI if `MASTER_ADDR` and
+    `MASTER_PORT` are set.
 
-    With a GPU backend, which is the default where there is a GPU, it selects this rank's.
-    `timeout` is the deadline of the optimizer's collective calls, in seconds.
+    Args:
+        backend: As for `init_process_group`. None means gloo, and NCCL too where there is a GPU.
+            With a GPU backend, the call selects this rank's GPU.
+        timeout: The deadline of the optimizer's collective calls, in seconds. None means
+            `MUONSHARD_TIMEOUT_MS`, or else 30 minutes.
+
+    >>> ranks = muonshard.init("gloo")
+    >>> ranks.rank, ranks.trainers, ranks.services
+    (0, 1, 0)
+    >>> torch.distributed.destroy_process_group()
     """
     global _joined
     if dist.is_initialized():

@@ -25,15 +25,25 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Replicated:
-    """Declares that every rank with a tensor of this name holds the same tensor."""
+    """For `Muon`'s `layouts`: every rank with a tensor of this name holds the same tensor.
+
+    Plain tensors are taken for replicas anyway. With `gradients="partial"`, experts must be
+    declared, as this or as something else.
+    """
 
 
 @dataclass(frozen=True)
 class Local:
-    """Declares that a tensor is its own, whatever other ranks hold under the same name.
+    """For `Muon`'s `layouts`: this tensor is not the one that other ranks hold under its name.
 
-    Ranks that give the same `scope`, such as a pipeline stage's index, hold the same tensor.
-    The default is the rank.
+    Use it where each rank or pipeline stage numbers its experts or layers from 0. A checkpoint
+    loads only under the same scopes.
+
+    Args:
+        scope: Ranks that give the same value, such as a pipeline stage's index, hold the same
+            tensor. None means the rank.
+
+    >>> layouts = {"*.experts.*": muonshard.Local()}
     """
 
     scope: int | str | None = None
@@ -41,12 +51,19 @@ class Local:
 
 @dataclass(frozen=True)
 class Sharded:
-    """Declares that a plain tensor is this rank's chunk along `dim`, as `Shard(dim)` would cut it.
+    """For `Muon`'s `layouts`: this plain tensor is one rank's chunk of a larger one.
 
-    The chunks lie on the ranks of `group` in order, and other such groups hold replicas. `size`
-    is the whole length of `dim`; it is needed if the chunks are uneven. With a `stride`, the whole
-    is that many equal parts, such as gate and up, and the rank has its chunk of each. A `scope` is
-    as in `Local`: it tells apart tensors of one name that different groups hold.
+    The chunks are those that DTensor's `Shard(dim)` would cut. A checkpoint loads under any other
+    sharding.
+
+    Args:
+        group: The ranks that hold the chunks, in order. Other such groups hold replicas. None means
+            all ranks.
+        dim: The axis that is cut.
+        size: The whole length of that axis. It is needed if the chunks are uneven.
+        stride: The whole is this many equal parts, such as gate and up, and the rank has its chunk
+            of each.
+        scope: As in `Local`: tells apart tensors of one name that different groups hold.
     """
 
     group: dist.ProcessGroup | None = None

@@ -60,11 +60,16 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def record(module: nn.Module, logits: torch.Tensor, *, first_head: int | None = None) -> None:
-    """Call it in the forward pass of an attention `module` whose kernel gives its largest logits.
+    """Records the largest logits that an attention kernel has returned.
 
-    `logits` is `[heads]` or `[batch, heads, ...]`, such as flex_attention's `max_scores`, with the
-    softmax's scale. Under tensor parallelism it has this rank's heads; `first_head` is for any
-    other share. It does nothing without a `QKClip`, or in `eval()` mode without gradients.
+    Call it in the forward pass. It does nothing without a `QKClip`, or in `eval()` mode without
+    gradients.
+
+    Args:
+        module: The attention layer.
+        logits: `[heads]` or `[batch, heads, ...]`, with the softmax's scale applied, such as
+            flex_attention's `max_scores`. Under tensor parallelism, pass this rank's heads.
+        first_head: The index of the first of those heads, if they are shared out in another way.
     """
     if not hasattr(module, ATTRIBUTE) or not (module.training or torch.is_grad_enabled()):
         return
@@ -140,11 +145,17 @@ def measure(
     first_key: torch.Tensor | None = None,
     first_head: int | None = None,
 ) -> None:
-    """Finds the largest logits from queries and keys, and records them as `record` does.
+    """Computes the largest logits from queries and keys, and records them.
 
-    It takes what `scaled_dot_product_attention` takes, as `[batch, heads, tokens, width]`. For
-    windows and packed documents, `first_key` is `[batch, tokens]`: the first key that each query
-    sees. It does nothing without a `QKClip`, or without gradients.
+    Call it in the forward pass, if the kernel returns no maxima. It does nothing without a
+    `QKClip`, or without gradients.
+
+    Args:
+        module, first_head: As for `record`.
+        query, key: `[batch, heads, tokens, width]`.
+        attn_mask, is_causal, scale: As for `scaled_dot_product_attention`.
+        first_key: For windows and packed documents: the first key that each query sees, as
+            `[batch, tokens]`.
     """
     if not hasattr(module, ATTRIBUTE) or not torch.is_grad_enabled():
         return

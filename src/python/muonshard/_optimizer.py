@@ -65,14 +65,131 @@ def _with_spectra_in_entries(stage: dict[str, Any]) -> dict[str, Any]:
 
 
 class Muon(Stepper):
-    """Muon for matrices and AdamW for the rest, with each matrix owned by one rank.
+    """A `torch.optim.Optimizer` that runs Muon on matrices and AdamW on everything else.
 
-    It takes the arguments of `torch.optim.Muon`; docs/pytorch.md describes the others. Every rank
-    of `process_group`, by default all trainers, calls `step()`. Nothing is planned or allocated
-    before the first step, save or load, so the weights may still be on the meta device.
+    For a weight matrix W with gradient g, one step is:
 
-    After a step, `grad_norm` is the global norm before clipping, and `skipped` says whether a
-    gradient was not finite.
+        m = momentum * m + (1 - momentum) * g
+        x = (1 - momentum) * g + momentum * m        (x = m without `nesterov`)
+        W = (1 - lr * weight_decay) * W - lr * scale * orthogonalize(x)
+
+    Each matrix is orthogonalized by one rank, its owner. Every rank makes the optimizer and calls
+    `step()`. Nothing is planned or allocated before the first step, save or load, so the weights
+    may be on the meta device until then.
+
+    >>> from torch import nn
+    >>> model = nn.Sequential(nn.Embedding(100, 32), nn.Linear(32, 32), nn.Linear(32, 100))
+    >>> optimizer = muonshard.Muon(muonshard.param_groups(model), lr=3e-3, max_grad_norm=1.0)
+    >>> model(torch.arange(8)).square().mean().backward()
+    >>> optimizer.step()
+    >>> optimizer.methods()  # the embedding, the head and the biases went to AdamW
+    {'1.weight': ['gram_rational']}
+
+    Args:
+        params: Tensors, `(name, tensor)` pairs or groups, all on one device. `param_groups(model)`
+            makes the groups for you. Ranks and checkpoints match parameters by name.
+
+    Arguments that a group may also set for itself:
+        lr: The learning rate.
+        weight_decay: Decoupled weight decay, as in AdamW.
+        momentum: The decay of the momentum, in [0, 1).
+        nesterov: Whether to orthogonalize the Nesterov blend of gradient and momentum.
+        eps: A floor under the norm of x. It applies only while a matrix's gradient is exactly
+            zero, and lets the update of an idle expert fade.
+        adjust_lr_fn: Chooses `scale`: `"original"`, `"match_rms_adamw"`, `"spectral"` or `"none"`.
+            None means `"match_rms_adamw"` for the groups of `param_groups`, and `"original"` for
+            others. docs/recipes.md has the formulas.
+        update_rms: The RMS that `"match_rms_adamw"` aims at. None means 0.2.
+        method: How to orthogonalize: `"gram_rational"`, `"gram_ns"`, `"streaming_power"` or
+            `"newton_schulz"`. Under `"auto"`, an option that belongs to one method selects it.
+            See docs/methods.md.
+        ns_coefficients: Newton-Schulz coefficients: one `(a, b, c)`, or one for each step. None
+            means Polar Express. `torch.optim.Muon` uses `(3.4445, -4.7750, 2.0315)`.
+        ns_steps: The number of Newton-Schulz steps, up to 99. None means one for each triple of a
+            list, and otherwise five.
+        floor, tolerance: For `gram_rational`: singular values of at least `floor` times the
+            Frobenius norm end within `tolerance` of 1. `floor=3.3e-4` stands in for eight Polar
+            Express steps. See docs/methods.md#floor-and-tolerance.
+        spectral, spectral_argument: For `streaming_power`: what becomes of a singular value s.
+            `"sign"` gives 1, `"clip"` gives `min(s / argument, 1)` and `"power"` gives
+            `s ** argument`.
+        normalize: NorMuon. `"rows"` evens out the sizes of the update's rows, and `"long_side"`
+            those of its rows or columns, whichever are more.
+        normalize_beta: The decay of NorMuon's running mean. None means 0.95.
+        cautious: Decays only the elements that the update shrinks too. It applies to AdamW groups
+            as well.
+        hyperball: Keeps each matrix at its Frobenius norm, and uses no decay and no `scale`.
+
+    Options that only a group can set:
+        algorithm: `"muon"`, the default, or `"adamw"`.
+        betas: For AdamW; `(0.9, 0.95)` by default. An AdamW group also has its own default `eps`,
+            1e-8.
+        split: Cuts a fused matrix along its outputs into blocks that are orthogonalized
+            separately. Give a number of equal blocks, or a list of sizes.
+        interleaved: With True, the sizes in `split` are runs that repeat along the axis. A number
+            of blocks then means runs of 1.
+        split_inputs: With True, `split` cuts along the inputs.
+        transposed: True if the matrices are stored as `[inputs, outputs]`.
+        cut: Says where the matrices are in a tensor. By default two dimensions are a matrix and
+            three are a stack of matrices. With more, give `"flatten"` for one matrix, `"stack"`, or
+            the axes of the rows and of the columns: `(1, 3)` for `[E, H, 2, D]`. A checkpoint
+            stores that momentum with those two axes last.
+        maximize: With True, the step ascends, using negated copies of the gradients. Muon groups
+            refuse it together with `early`.
+        use_muon, cautious_wd: Other Muons' ways to say `algorithm` and `cautious`.
+
+    Arguments for gradients and state:
+        max_grad_norm: Clips gradients by their norm over all groups, meshes and pipeline stages.
+            `math.inf` only measures the norm.
+        gradients: `"reduced"` if DDP or FSDP2 has averaged the gradients. With `"partial"` the
+            step averages them, so do not use DDP.
+        layouts: Declares plain tensors that differ between ranks. It maps a tensor, or a pattern of
+            names, to `Sharded`, `Local` or `Replicated`. DTensors need no declaration.
+        process_group: The ranks that share this optimizer. None means all trainers, and only then
+            are service ranks used.
+        momentum_on: `"holders"` keeps the momentum in `optimizer.state`, laid out like the weight.
+            `"owners"` keeps one copy, on the matrix's owner. `"auto"` means holders, unless there
+            are service ranks, partial gradients or a state cap.
+        momentum_dtype: With `torch.bfloat16`, the momentum is rounded stochastically and takes half
+            the memory.
+        bf16_wire: Sends the fp32 gradients of matrices as bf16.
+        seed: Seeds all stochastic rounding: of 16-bit weights, bf16 momentum and `bf16_wire`.
+
+    Arguments for service ranks (see docs/how-it-works.md#three-modes):
+        early: Inside `hand_over()`, sends each gradient as soon as it is final. It needs FSDP2,
+            partial gradients or a single trainer. Several CUDA trainers also need
+            `transport="staged"` or a service on the CPU.
+        delay: Applies each Muon update one step late, so that the service works during the next
+            forward and backward pass. This changes the algorithm; see docs/training.md#the-delay.
+        delay_after: With `delay`, this many steps at the start are not delayed.
+        look_ahead: With `delay`, the weights run ahead by this many times their latest update, to
+            stand in for the one that they lack. It is in [0, 4].
+        mixed: Keeps a matrix that is whole on one trainer there, and gives the service the rest.
+
+    Arguments for planning and resources:
+        policy: How matrices get their owners. See docs/planner.md#policies.
+        profile: A file of costs that `muonshard bench` has measured, for the planner.
+        speed: This rank's speed relative to the other owners. None means 1.
+        state_cap_bytes: The most state that this rank may keep as an owner.
+        workspace_bytes: A cap on scratch memory. None means 4 GiB on a GPU. On the CPU it means
+            room for one matrix per thread, from 256 MiB to 4 GiB.
+        threads: Threads for arithmetic on the CPU. None means as many as PyTorch uses.
+        transport: `"staged"` moves GPU data through host memory in place of NCCL.
+        share_gpus: Allows several ranks on one GPU. They need `transport="staged"`.
+        trace: A path prefix. Rank R writes a timeline for Perfetto to `PREFIX.R.json`.
+
+    Attributes:
+        grad_norm: The latest step's global gradient norm, before clipping. With partial gradients
+            it is NaN unless `max_grad_norm` is set.
+        skipped: Whether the latest step was skipped, because a gradient was not finite.
+
+    Keys that a framework keeps in a group, such as `name` or `lr_mult`, are left alone. These keys
+    are refused, so that no setting is silently ignored:
+
+    - a near miss of an option (`splits`), or another Muon's name for one (`mu`);
+    - an argument that holds for all groups (`max_grad_norm`), or one not offered (`amsgrad`);
+    - an option that only the other algorithm reads (`betas` on Muon; `momentum` or `split` on
+      AdamW), unless a group that reads it has the same value.
     """
 
     def _start(self) -> None:
@@ -87,10 +204,11 @@ class Muon(Stepper):
             yield
 
     def rebalance(self) -> Balance:
-        """Collective. Moves matrices away from slow ranks, by the times of the latest 16 steps.
+        """Collective. Moves matrices away from slow ranks, and returns a `Balance`.
 
-        All state is kept. Nothing moves unless that shortens the arithmetic by a tenth. The first
-        trainer warns of ranks that are slow.
+        It goes by the times of the latest 16 steps, and needs at least 3. Nothing moves unless that
+        shortens the arithmetic by a tenth, and all state moves with its matrix. The first trainer
+        warns about slow ranks. Call it between steps, every few hundred steps.
         """
         with self._between_steps():
             engine = self._current()
@@ -224,12 +342,13 @@ class Muon(Stepper):
 
     @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state of this rank's parameters, each value laid out like its parameter.
+        """Returns a copy of this rank's state, with each value laid out like its parameter.
 
-        Before the first step it is empty, unless the model is sharded. It is collective if some
-        state is on the owners: with `momentum_on="owners"`, `delay`, `streaming_power`, or
-        `normalize` on a matrix that is cut between ranks. After `consolidate_state_dict()` it never
-        is, and one rank gets the whole state.
+        Before the first step the state is empty, unless the model is sharded.
+
+        The call is collective if some state is on the owners. That is so with the momentum on the
+        owners, `delay`, `streaming_power`, or `normalize` on a matrix that is cut between ranks.
+        After `consolidate_state_dict()` it is never collective.
         """
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
@@ -239,7 +358,14 @@ class Muon(Stepper):
         return result
 
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """Collective. Until the next step, `state_dict()` on rank `to` gives the whole state."""
+        """Collective. Gathers the whole state on one rank, so that this rank alone can save it.
+
+        Until the next step or load, `state_dict()` gives whole tensors on that rank, and on the
+        other ranks their own parts.
+
+        Args:
+            to: The rank that gets the state.
+        """
         with self._between_steps():
             engine = self._current()
             world = engine.world
@@ -362,7 +488,11 @@ class Muon(Stepper):
 
     @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Collective. Takes sharded or whole state, ours or that of `torch.optim.Muon`."""
+        """Collective. Restores the state and the groups' options.
+
+        Args:
+            state_dict: A sharded or whole state, from this class or from `torch.optim.Muon`.
+        """
         state_dict = state_dict.copy()
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
@@ -379,10 +509,22 @@ class Muon(Stepper):
         *,
         keep: int | None = None,
     ) -> None:
-        """Collective. Adds one atomic save to `directory`, and keeps the `keep` newest.
+        """Collective. Adds one save to a directory. The save appears whole or not at all.
 
-        It holds all optimizer state, the model's state dict, and rank 0's `extra`. The directory
-        must have no saves of another run: load its newest first, to go on with that run.
+        It loads on any number of ranks, in any layout, with or without service ranks. A directory
+        takes the saves of one run, so load its newest save before you save there again.
+
+        Args:
+            directory: Created if it is missing. Every rank must see it at the same path.
+            model: If given, its state dict is saved too.
+            extra: Anything that `torch.load(weights_only=True)` can read. Rank 0's is saved.
+            keep: Afterwards, deletes all but this many of the run's saves. None deletes nothing.
+
+        >>> model = torch.nn.Linear(32, 64)
+        >>> optimizer = muonshard.Muon(muonshard.param_groups(model))
+        >>> optimizer.save_checkpoint("saves", model, extra={"step": 0}, keep=2)
+        >>> optimizer.load_checkpoint("saves", model)
+        {'step': 0}
         """
         with self._between_steps():
             engine, groups = self._current(), self.param_groups
@@ -473,10 +615,15 @@ class Muon(Stepper):
         change_methods: bool = False,
         strict: bool = True,
     ) -> Any:
-        """Collective. Restores a save, or a directory's newest, in any layout. Returns `extra`.
+        """Collective. Restores what `save_checkpoint` saved, and returns its `extra`.
 
-        A save that does not fit is refused by name, and nothing changes. With `strict=False`, what
-        fits is loaded, and a warning names the rest.
+        Args:
+            path: One save, or a directory of saves, which means its newest.
+            model: If given, its weights and buffers are restored too.
+            change_methods: With True, the run goes on with this optimizer's methods where the save
+                has others.
+            strict: With True, a save that does not fit is refused, the error names what differs,
+                and nothing changes. With False, what fits is loaded and a warning names the rest.
         """
         with self._between_steps(), ExitStack() as stack:
             with self._joined().together():

@@ -52,9 +52,18 @@ def orthogonalize(
     spectral: str = "sign",
     spectral_argument: float | None = None,
 ) -> torch.Tensor:
-    """The approximate polar factor of each matrix of `x`, which is `[..., rows, cols]`.
+    """Returns the approximate polar factor of each matrix: about U V^T, where x = U S V^T.
 
-    The options are those of `Muon`. The result has the type of `x`, and no gradient.
+    It needs no optimizer and no other ranks. The result has the type of `x`, and no gradient.
+
+    Args:
+        x: A plain, dense tensor of `[..., rows, cols]`, in fp32, bf16 or fp16.
+        method, ns_coefficients, ns_steps, tolerance, floor, spectral, spectral_argument: As for
+            `Muon`.
+
+    >>> update = muonshard.orthogonalize(torch.randn(8, 96, 256))
+    >>> bool((torch.linalg.svdvals(update) - 1).abs().max() < 0.1)
+    True
     """
     if is_distributed(x) or x.layout != torch.strided or x.dim() < 2:
         raise ArgumentError(f"x must be a plain, dense [..., rows, cols]; it is {list(x.shape)}")

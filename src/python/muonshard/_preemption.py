@@ -78,18 +78,18 @@ def _start_shielded(process: BaseProcess) -> None:
 
 
 class Preemption:
-    """Turns SIGTERM and SIGUSR1 into a request to stop, on which all ranks agree.
-
-        preemption = muonshard.Preemption()
-        for step, batch in enumerate(loader):
-            ...
-            if preemption.requested():
-                optimizer.save_checkpoint("saves", model, {"step": step})
-                break
+    """Turns a scheduler's SIGTERM or SIGUSR1 into a request to stop, on which all ranks agree.
 
     Make it early, in the main thread, and before any DataLoader starts its workers. It replaces the
     program's handlers for the two signals. Processes that `multiprocessing` starts from then on,
     DataLoader workers included, ignore the signals unless their parent sends them.
+
+    Args:
+        process_group: The ranks that must agree. None means all trainers.
+
+    >>> preemption = muonshard.Preemption()
+    >>> preemption.requested()  # ask after each step; if True, save and exit with status 0
+    False
     """
 
     def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
@@ -105,7 +105,7 @@ class Preemption:
         BaseProcess.start = _start_shielded  # type: ignore[method-assign,assignment]
 
     def requested(self) -> bool:
-        """Collective. Whether any rank has had a signal; once true, it stays true.
+        """Collective. Returns whether any rank has had a signal. Once true, it stays true.
 
         The ranks exchange one byte each, in host memory, so this does not wait for a GPU.
         """

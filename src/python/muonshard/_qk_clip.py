@@ -111,21 +111,45 @@ def _library_rows(target: _Target, slot: Slot) -> Iterator[QkRows]:
 
 
 class QKClip:
-    """Keeps attention logits under `threshold`, by scaling query and key weights after each step.
+    """Keeps attention logits under a threshold, as Kimi K2's MuonClip does.
 
-        clip = muonshard.QKClip(model, optimizer, threshold=100)
+    Make it on every rank, after the optimizer, whose `step()` then includes the clip. There is no
+    state to save. Let S be the largest logit since the last step, on any rank, of the heads that
+    share a key. Their weights are scaled like this:
 
-    Make it on every rank, after the optimizer, whose `step()` then includes it. Heads that share a
-    key, with the largest logit S on any rank since the last step, have
-    gamma = min(1, threshold / S). Their queries take gamma ** alpha and their key
-    gamma ** (1 - alpha), as in Kimi K2's MuonClip.
+        gamma = min(1, threshold / S)
+        queries *= gamma ** alpha
+        key *= gamma ** (1 - alpha)
 
-    The layers of transformers' models give their logits by themselves, unless `recompute` is False.
-    Others call `QKClip.record` or `QKClip.measure`. `layers` maps a module, or a pattern of names,
-    to a `QKLayer`, to a function that gives one for the module, or to None, which leaves it out.
+    The attention layers of transformers give their logits by themselves. Others call
+    `QKClip.record` or `QKClip.measure`. See docs/qk-clip.md.
 
-    After a step, `max_logit` is the largest logit on any rank before the clip, and `clipped_heads`
-    the number of heads that were scaled. There is no state to save.
+    Args:
+        model: The model, after any sharding.
+        optimizer: A `Muon`, or a framework's wrapper of one.
+        threshold: The largest logit to allow. `math.inf` only watches.
+        alpha: The queries' share of the factor, in [0, 1].
+        layers: Maps a module, or a pattern of names, to a `QKLayer`, to a function of the module
+            that returns one, or to None, which leaves the layer out.
+        recompute: With False, the logits of transformers' layers are not computed again. Use that
+            if your kernel calls `record`.
+
+    Attributes:
+        max_logit: The largest logit on any rank, before the latest clip.
+        clipped_heads: The number of heads that the latest step scaled.
+
+    >>> class Attention(torch.nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.q, self.k = torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)
+    >>> attention = Attention()
+    >>> optimizer = muonshard.Muon(muonshard.param_groups(attention))
+    >>> layer = muonshard.QKLayer(2, attention.q, attention.k)
+    >>> clip = muonshard.QKClip(attention, optimizer, threshold=100, layers={attention: layer})
+    >>> muonshard.QKClip.record(attention, torch.tensor([50.0, 400.0]))  # in the forward pass
+    >>> optimizer.step()
+    >>> clip.max_logit, clip.clipped_heads
+    (400.0, 1)
     """
 
     record = staticmethod(_logits.record)
@@ -183,9 +207,9 @@ class QKClip:
 
     @property
     def max_logits(self) -> dict[str, torch.Tensor]:
-        """For this rank's layers, each head's largest logit on any rank before the latest clip.
+        """For each of this rank's layers, each head's largest logit before the latest clip.
 
-        It is minus infinity for a head that gave no finite one.
+        The values are over all ranks. A head that gave no finite logit has minus infinity.
         """
         logits = self._logits.masked_fill(self._logits == _logits.LOWEST, -math.inf)
         parts = logits.split([layer.heads for layer in self._layers])

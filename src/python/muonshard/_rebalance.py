@@ -12,14 +12,18 @@ from ._engine import Engine
 
 @dataclass(frozen=True)
 class Balance:
-    """What `rebalance()` found and did. Ranks are the trainers, and then the service ranks."""
+    """What `Muon.rebalance()` found and did. Ranks count the trainers, then the service ranks.
+
+    Attributes:
+        moved: The number of matrices that have a new owner.
+        speeds: The speed of each rank's arithmetic, where 1 is a typical rank's. It is None for a
+            rank that had too little work to tell.
+        slow: The ranks whose speed is below 0.75.
+    """
 
     moved: int
-    """The number of matrices that have a new owner."""
     speeds: list[float | None]
-    """Of each rank's arithmetic; 1 is a typical rank's. None where there was too little work."""
     slow: list[int]
-    """The ranks that are below three quarters of that."""
 
 
 def rebalance(engine: Engine) -> Balance:

@@ -57,6 +57,7 @@ class Scaled:
 
     @property
     def found_inf(self) -> Any:
+        """For `GradScaler`, which sets it around a step: whether it found an overflow."""
         return self._found_inf
 
     @found_inf.setter
@@ -71,6 +72,7 @@ class Scaled:
 
     @found_inf.deleter
     def found_inf(self) -> None:
+        """For `GradScaler`, which sets it around a step: whether it found an overflow."""
         del self._found_inf
         if "_wrapped_step" in vars(self):
             vars(self)["step"] = vars(self).pop("_wrapped_step")

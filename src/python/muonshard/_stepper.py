@@ -205,7 +205,13 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
         return name, param
 
     def add_param_group(self, param_group: Group) -> None:
-        """Adds a group. The next step plans again, and keeps the state of the other groups."""
+        """Adds a group, such as layers that have thawed.
+
+        The next step plans again, and keeps the state of the other groups.
+
+        Args:
+            param_group: A dict with `params`, and any of the group options.
+        """
         if not isinstance(param_group, dict) or isinstance(param_group["params"], set):
             return super().add_param_group(param_group)  # which explains why it cannot
         with self._lock, signals.deferred():
@@ -398,9 +404,16 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
     def step(
         self, closure: Callable[[], float] | None = None, *, grad_scaler: GradScaler | None = None
     ) -> float | None:
-        """Collective. Updates the weights, or skips on all ranks if any gradient is not finite.
+        """Collective. Updates the weights, and returns the closure's loss if there is a closure.
 
-        `grad_scaler` is for `GradScaler.step()`, which passes itself.
+        If any gradient on any rank is not finite, all ranks skip the step and change nothing. That
+        sets `skipped` and warns, and the tenth skip in a row raises. Under a `GradScaler`, skips
+        are silent.
+
+        Args:
+            closure: Computes the loss and the gradients, as for any PyTorch optimizer.
+            grad_scaler: `GradScaler.step()` passes itself here, so that all ranks lower their
+                scales together. A wrapper of `step()` should pass it on.
         """
         loss = None
         with self._lock:
@@ -457,9 +470,16 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
 
     @contextmanager
     def hand_over(self) -> Iterator[None]:
-        """Around a step's last backward pass, sends each gradient to the service once it is final.
+        """A context manager that sends each gradient to the service as soon as it is final.
 
-        It needs `early=True`. Nothing may change the gradients between the pass and `step()`.
+        Put it around the last backward pass of a step. It needs `early=True`. Changing a gradient
+        between that pass and `step()` is an error.
+
+        >>> model = torch.nn.Linear(32, 64)
+        >>> optimizer = muonshard.Muon(muonshard.param_groups(model), early=True)
+        >>> with optimizer.hand_over():
+        ...     model(torch.randn(8, 32)).sum().backward()
+        >>> optimizer.step()
         """
         if not self._settings.early:
             raise ArgumentError("hand_over() needs Muon(..., early=True)")
@@ -471,28 +491,44 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
     # ---- Uneven inputs: what torch.distributed.algorithms.Join asks for ----
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
+        """For PyTorch's `Join`: a rank that has run out of inputs goes on stepping."""
         return join.Hook(lambda: self._step(None))
 
     @property
     def join_device(self) -> torch.device:
+        """For PyTorch's `Join`: the device of the parameters."""
         devices = (param.device for group in self.param_groups for param in group["params"])
         return next(devices, torch.device("cpu"))
 
     @property
     def join_process_group(self) -> Any:
+        """For PyTorch's `Join`: the ranks that share this optimizer."""
         return group_of(self._process_group)
 
     # ---- Reports ----
 
     def stats(self) -> dict[str, Any]:
-        """This rank's share of the work, and its counters."""
+        """Returns this rank's share of the work and its counters. Call it after the first step.
+
+        Keys:
+            owned_matrices, owned_elements: What this rank orthogonalizes.
+            threads, rounds, transport: How it does so.
+            state_bytes, buffer_bytes, workspace_bytes: The library's memory: state, whole gradients
+                and delayed updates, and scratch. Tensors in `optimizer.state` are not counted.
+            predicted_seconds: The planner's estimate of one step.
+            steps, skipped_steps, orthogonalized, flops: Totals so far.
+            redone, dropped: Matrices that needed their method's fallback, and those whose update
+                was replaced by zeros.
+            sent_bytes, received_bytes: Gradients and updates that have travelled.
+            seconds: The host's total time in each phase of the step, as a dict.
+        """
         with self._lock:
             if self._engine is None:
                 raise Error("there are no statistics before the first step")
             return self._engine.report(call("stats_get", self._engine.handle))
 
     def gather_stats(self) -> list[dict[str, Any]]:
-        """Collective. `stats()` of every trainer, and then of every service rank."""
+        """Collective. Returns `stats()` of every trainer, and then of every service rank."""
         with self._lock:
             engine = self._current()
             everyone = (abi.Stats * (engine.world.trainers + engine.world.services))()
@@ -500,12 +536,23 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
             return [engine.report(stats) for stats in everyone]
 
     def metrics(self) -> dict[str, float]:
-        """Collective. Figures for every matrix of the job, ready for TensorBoard or W&B.
+        """Collective. Returns a flat dict of figures for every matrix, for TensorBoard or W&B.
 
-        The keys are `gradient_norm/NAME`, `update_rms/NAME` and `momentum_norm/NAME`, followed by
-        `/3` for matrix 3 of a stack and by `/block_1` for block 1 of a split. The first two are of
-        the latest step. Steps are recorded from the first call on, and before it only the first
-        step is, so the first call may lack them.
+        Keys:
+            gradient_norm/NAME: The norm of the latest step's gradient, before clipping.
+            update_rms/NAME: The RMS of the latest step's update, with its scale but without `lr`.
+            momentum_norm/NAME: The norm of the momentum.
+
+        NAME is the parameter's name, followed by `/3` for matrix 3 of a stack and by `/block_1` for
+        block 1 of a split. Until you first call this, only the first step is measured, so that call
+        may have only the momenta.
+
+        >>> model = torch.nn.Linear(32, 64)
+        >>> optimizer = muonshard.Muon(muonshard.param_groups(model))
+        >>> model(torch.randn(8, 32)).sum().backward()
+        >>> optimizer.step()
+        >>> sorted(optimizer.metrics())
+        ['gradient_norm/weight', 'momentum_norm/weight', 'update_rms/weight']
         """
         with self._lock:
             engine = self._current()
@@ -514,14 +561,25 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
             return metrics.gather(engine)
 
     def methods(self) -> dict[str, list[str]]:
-        """Collective. By parameter, the method that each block of its split has resolved to."""
+        """Collective. Returns the methods in use: for each parameter's name, one for each block.
+
+        >>> muonshard.Muon(muonshard.param_groups(torch.nn.Linear(32, 64))).methods()
+        {'weight': ['gram_rational']}
+        """
         with self._lock:
             engine = self._current()
             blocks = {slot.name: engine.blocks(slot) for slot in engine.matrices}
         return {name: [abi.METHOD[info.method] for info in infos] for name, infos in blocks.items()}
 
     def singular_values(self, param: torch.Tensor) -> list[torch.Tensor]:
-        """Collective. From `streaming_power`: `[matrices, short side]` for each block."""
+        """Collective. Returns the singular values that `streaming_power` tracks.
+
+        They are those of the latest step's input, scaled to a Frobenius norm of 1. There is one
+        tensor of `[matrices, short side]` for each block of the split.
+
+        Args:
+            param: A parameter whose method is `streaming_power`.
+        """
         with self._lock:
             engine = self._current()
             with engine.world.together():

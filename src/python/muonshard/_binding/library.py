@@ -16,7 +16,12 @@ from . import abi, signals
 
 
 class Error(RuntimeError):
-    """An error of muonshard. `status` names its kind: "mismatch", "timeout", "file" and so on."""
+    """An error of muonshard. One that a rank meets in a collective call is raised on all ranks.
+
+    Attributes:
+        status: Its kind: `"argument"`, `"mismatch"`, `"state"`, `"memory"`, `"device"`,
+            `"transport"`, `"timeout"` or `"file"`.
+    """
 
     def __init__(self, message: str, status: str = "state") -> None:
         super().__init__(message)
@@ -24,7 +29,7 @@ class Error(RuntimeError):
 
 
 class ArgumentError(Error, ValueError):
-    """A value is wrong or past a limit."""
+    """An `Error` and a `ValueError`: a value is wrong or past a limit. The message names it."""
 
     def __init__(self, message: str, status: str = "argument") -> None:
         super().__init__(message, status)

@@ -58,7 +58,14 @@ def opened(path: StrPath) -> Iterator[int | None]:
 
 
 def latest_checkpoint(directory: StrPath) -> Path | None:
-    """The newest save in a directory of `Muon.save_checkpoint`, or None if there is none yet."""
+    """Returns the path of the newest save, or None if there is none yet.
+
+    Args:
+        directory: A directory of `Muon.save_checkpoint`. It need not exist.
+
+    >>> print(muonshard.latest_checkpoint("a-new-run"))
+    None
+    """
     with opened(directory) as handle:
         return Path(os.fsdecode(call("checkpoint_describe", handle).path)) if handle else None
 

@@ -10,8 +10,11 @@ from .._launch import init
 class MuonEnvironment(TorchElasticEnvironment):  # type: ignore[misc]
     """Shows Lightning only the trainers: `Trainer(plugins=[MuonEnvironment()])`.
 
-    Lightning's own environments for MPI and Slurm would count the service ranks too. It calls
-    `muonshard.init(backend)`, which exports the variables that `torchrun` would.
+    You need it only beside service ranks, which Lightning's own environments for MPI and Slurm
+    would count as trainers. See docs/frameworks/lightning.md.
+
+    Args:
+        backend: Passed to `muonshard.init`, which exports the variables that `torchrun` would.
     """
 
     def __init__(self, backend: str | None = None) -> None:

@@ -27,7 +27,16 @@ def _overrides_for(part: nn.Module, overrides: dict[Any, Any]) -> dict[Any, Any]
 
 
 class MuonContainer(OptimizersContainer):  # type: ignore[misc]
-    """Muon for the matrices and AdamW for the rest, in place of `OptimizersContainer`."""
+    """Muon for the matrices and AdamW for the rest, in place of `OptimizersContainer`.
+
+    Set `config.optim.optimizer = MuonContainer.Config()`, and torchtitan makes the container. See
+    docs/frameworks/torchtitan.md.
+
+    Fields of `MuonContainer.Config`:
+        lr, weight_decay: For all groups; 8e-4 and 0.1 by default.
+        muon: Further arguments for `muonshard.Muon`.
+        overrides, heads, adamw: Passed to `muonshard.param_groups`.
+    """
 
     @dataclass(kw_only=True, slots=True)
     class Config(OptimizersContainer.Config):  # type: ignore[misc]

@@ -20,9 +20,13 @@ from ..models import param_groups
 class MuonTrainer(Trainer):  # type: ignore[misc]
     """A `Trainer` that trains with `Muon`, under DDP or FSDP2, with or without service ranks.
 
-    The rate and the decay, and AdamW's betas and eps, come from the `TrainingArguments`. `muon` has
-    further arguments for `Muon`. `groups` is called as `param_groups` is, with the model and
-    `adamw`. It mixes with other trainers: `class Mine(MuonTrainer, SFTTrainer)`.
+    The rate, the decay and AdamW's betas and eps come from the `TrainingArguments`. It mixes with
+    other trainers: `class Mine(MuonTrainer, SFTTrainer)`. See docs/frameworks/transformers.md.
+
+    Args:
+        arguments, options: Passed on to `Trainer`.
+        muon: Further arguments for `Muon`.
+        groups: Makes the groups. It is called as `param_groups` is, with the model and `adamw`.
     """
 
     optimizer: Any

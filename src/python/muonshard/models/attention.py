@@ -24,11 +24,21 @@ from .site import Site, bare
 
 @dataclass(frozen=True)
 class QKRows:
-    """Some outputs of a projection: for key head g, the `size` from `start + g * period` on.
+    """Says where each head's rows lie in a fused projection, for a `QKLayer`.
 
-    `source` is a layer, which stands for its weight and its bias, or one parameter. `size` is by
-    default an equal share of all outputs, and `period` is `size`. They count in the whole tensor,
-    however it is sharded. `dim` is the weight's axis of outputs: by default 0, or 1 if transposed.
+    Key head g has the `size` outputs from `start + g * period` on. All three count in the whole
+    tensor, however it is sharded.
+
+    Args:
+        source: A layer, which stands for its weight and its bias, or one parameter.
+        start: The first output of the first head.
+        size: The outputs for each key head. None means an equal share of all outputs.
+        period: The distance from one head to the next. None means `size`.
+        dim: The weight's axis of outputs. None means 0, or 1 if the weight is transposed.
+
+    >>> qkv = torch.nn.Linear(64, 4 * 48)  # each of 4 heads has 16 rows of q, then of k, then of v
+    >>> query, key = (muonshard.QKRows(qkv, start, size=16, period=48) for start in (0, 16))
+    >>> layer = muonshard.QKLayer(heads=4, query=query, key=key)
     """
 
     source: nn.Module | torch.Tensor
@@ -43,10 +53,14 @@ Source = nn.Module | torch.Tensor | QKRows
 
 @dataclass(frozen=True)
 class QKLayer:
-    """An attention layer as `QKClip` needs it. Head counts are over all ranks.
+    """Describes an attention layer that `QKClip` does not recognize by itself.
 
-    `rotary` has the queries whose key is shared by all heads and so cannot be scaled for one, as in
-    latent attention. Each part may be a list.
+    Args:
+        heads: The number of query heads, over all ranks.
+        query, key: The projections. Each is a layer, a parameter, a `QKRows`, or a list of those.
+        kv_heads: The number of key heads, over all ranks. None means `heads`.
+        rotary: The queries whose key all heads share, as in latent attention. That key cannot be
+            scaled for one head, so these take the whole factor.
     """
 
     heads: int

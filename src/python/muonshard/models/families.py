@@ -258,13 +258,23 @@ def register_module(
     kind: type[nn.Module] | str,
     rules: Mapping[str, str | Group | Callable[[nn.Module], str | Group]],
 ) -> None:
-    """Tells `param_groups` what the parameters are in every module of a class, or of its name.
+    """Tells `param_groups` what the parameters are in every module of a class.
 
-    `rules` maps a pattern of names inside the module to a role, to the group options that cut a
-    matrix, or to a function that gives either for the module. They come before all other rules, and
-    a later call comes before an earlier one.
+    These rules come before all others, and a later call comes before an earlier one.
 
-        register_module(Block, {"slots": "table", "mix": lambda block: {"split": block.ways}})
+    Args:
+        kind: The class, or its name. Subclasses inherit the rules.
+        rules: Maps a pattern of names inside the module to a role such as `"table"`, to the group
+            options that cut a matrix, or to a function of the module that returns either.
+            docs/models.md lists the roles.
+
+    >>> class Memory(torch.nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.slots = torch.nn.Parameter(torch.randn(16, 64))
+    >>> muonshard.register_module(Memory, {"slots": "table"})
+    >>> muonshard.param_groups(Memory())[0]["algorithm"]
+    'adamw'
     """
     if not isinstance(kind, str) and not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise TypeError(f"register_module takes a module's class or its name, not {kind!r}")

@@ -23,7 +23,11 @@ _MOST_DOUBTS = 12
 
 
 class UnsureWarning(UserWarning):
-    """`param_groups` had to guess what some parameters are."""
+    """`param_groups` had to guess what some parameters are. The message names them.
+
+    An override or `register_module` settles the matter. To refuse guesses, filter this warning with
+    `"error"`.
+    """
 
 
 def _brief(split: int | Sequence[int]) -> str:
@@ -77,7 +81,7 @@ def _identity(option: tuple[str, object]) -> object:
 
 
 class ParamGroups(list[Group]):
-    """A list of groups for `Muon`. Printing it shows what each parameter gets."""
+    """What `param_groups` returns: a list of groups. Print it to see what each parameter gets."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
         super().__init__()
@@ -158,14 +162,30 @@ def param_groups(
     adamw: Mapping[str, object] | None = None,
     as_saved: Save | None = None,
 ) -> ParamGroups:
-    """Muon groups for the model's matrices, fused ones split, and AdamW groups for the rest.
+    """Sorts a model's parameters into groups for `Muon`, and returns them as `ParamGroups`.
 
-    Call it after sharding the model. `overrides` maps a parameter, or a pattern of names such as
-    "*.kv_b_proj.*", to "muon", "adamw" or a dict of group options. Later entries win. With `heads`,
-    each head's queries, keys and values are matrices of their own. `adamw` has options for the
-    AdamW groups, such as `lr`, `betas` and `eps`. `as_saved` is a checkpoint's path or an
-    optimizer's state dict, whose algorithms and cuts then replace those that the rules would give.
-    It warns of each parameter that it is unsure of.
+    Hidden matrices and experts go to Muon, and fused ones are split into their parts. Embeddings,
+    heads, routers, norms and biases go to AdamW. Where it has to guess, it gives an
+    `UnsureWarning`. docs/models.md has the rules.
+
+    Args:
+        model: The model, after any sharding or wrapping.
+        overrides: Maps a parameter, or a pattern of names such as `"*.kv_b_proj.*"`, to `"muon"`,
+            `"adamw"` or a dict of group options. Later entries win.
+        heads: With True, each head's queries, keys and values are matrices of their own.
+        adamw: Options for the AdamW groups, such as `lr`, `betas` and `eps`.
+        as_saved: A checkpoint's path or an optimizer's state dict. Each parameter then gets the
+            algorithm and the cut that it had there.
+
+    >>> from torch import nn
+    >>> model = nn.Sequential(nn.Embedding(100, 32), nn.Linear(32, 96), nn.Linear(96, 100))
+    >>> print(muonshard.param_groups(model, {"1.weight": {"split": 3}}))
+    parameter  shape   role                gets
+    0.weight   100x32  embedding           adamw
+    1.weight   96x32   matrix, overridden  muon, split 3
+    1.bias     96      bias                adamw, no decay
+    2.weight   100x96  output head         adamw
+    2.bias     100     bias                adamw, no decay
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"param_groups takes the model itself, not a {type(model).__name__}")

@@ -69,9 +69,14 @@ def _layout(name: str, site: Site) -> Layout:
 
 
 def megatron_layouts(model: nn.Module) -> dict[str | torch.Tensor, Layout]:
-    """`Muon`'s `layouts` for a Megatron-Core model under tensor, expert or pipeline parallelism.
+    """Returns `Muon`'s `layouts` for a Megatron-Core model.
 
-    For several virtual stages, pass `nn.ModuleList(chunks)` here and to `param_groups`.
+    It reads each parameter's place in tensor, expert and pipeline parallelism from Megatron's own
+    attributes. See docs/frameworks/megatron.md.
+
+    Args:
+        model: The model. For several virtual stages, pass `nn.ModuleList(chunks)` here and to
+            `param_groups`.
     """
     return {
         param: _layout(name, Site.of(model, name, param))
