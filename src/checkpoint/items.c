@@ -1,5 +1,5 @@
 /* Turns the caller's arrays, the owners' fields and the holders' momenta into items, under the
- * names that docs/checkpoints.md gives. Also describes the parameters for the manifest. */
+ * names that docs/checkpoint-format.md gives. Also describes the parameters for the manifest. */
 #include "checkpoint/items.h"
 
 #include "rule/rule.h"

@@ -1,4 +1,4 @@
-/* manifest.json, which says what a save holds and where. docs/checkpoints.md has the format. */
+/* manifest.json, which says what a save holds and where. See docs/checkpoint-format.md. */
 #ifndef MUON_MANIFEST_H
 #define MUON_MANIFEST_H
 

@@ -7,7 +7,7 @@ import pytest
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["planner.md", "clusters.md"])
+@pytest.mark.parametrize("page", ["planner.md", "service.md", "clusters.md"])
 def test_the_commands_of_a_page_run_and_print_what_it_shows(shell, page, request, monkeypatch):
     text = (DOCS / page).read_text()
     blocks = re.findall(r"```sh\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.DOTALL)

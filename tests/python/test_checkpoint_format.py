@@ -1,4 +1,4 @@
-"""The kept save, read by docs/checkpoints.md with the official safetensors library alone."""
+"""The kept save, read by docs/checkpoint-format.md with the safetensors library alone."""
 
 import json
 from pathlib import Path

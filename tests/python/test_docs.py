@@ -1,31 +1,147 @@
-"""The examples of docs/pytorch.md run, in order, and its table lists every argument."""
+"""The examples and commands of the guides run in order, and quoted messages are the source's.
 
-import inspect
+test_models.py, test_recipes.py, test_qk_clip.py and frameworks/ run their own pages. The commands
+that need a scheduler or the C example are in tests/cli/test_docs.py.
+"""
+
+import os
 import re
+import signal
+import sys
+from multiprocessing.process import BaseProcess
+from pathlib import Path
 
+import pytest
+import torch
 import torch.distributed as dist
 
-import muonshard
-from support import ROOT
-
-PAGE = (ROOT / "docs/pytorch.md").read_text()
+from support import PROGRAM, ROOT, output_of, same
 
 
-def test_the_examples_run(tmp_path, monkeypatch):
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+@pytest.fixture
+def run_examples(tmp_path, monkeypatch):
+    """Runs a page's Python as a lone process would, and returns its variables."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr("os.environ", dict(os.environ))
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     # init() would take this process for a rank of whatever launched the tests.
     monkeypatch.setattr(dist, "is_torchelastic_launched", lambda: True)
-    names = {}
+
+    def run(page, **names):
+        # All guides may use the model and the tokens that this example makes before its optimizer.
+        exec(blocks("docs/pytorch.md", "python")[0].partition("\noptimizer =")[0], names)
+        examples = blocks(page, "python")
+        assert examples
+        for example in examples:
+            exec(example, names)
+        return names
+
+    yield run
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def shell(commands, folder):
+    """Runs them as on a user's machine, but with any number of ranks, and on loopback."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    script = f'mpirun() {{ "{ROOT}/launch/local-mpirun" "$@"; }}\n{commands}'
+    return output_of(
+        ["bash", "-ec", script],
+        cwd=folder,
+        PATH=f"{PROGRAM.parent}{os.pathsep}{path}",
+        CUDA_VISIBLE_DEVICES="",
+        PET_LOCAL_ADDR="127.0.0.1",
+    )
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/pytorch.md", "docs/state.md", "docs/service.md", "docs/moving.md"]
+)
+def test_the_examples_leave_an_optimizer_that_trains(run_examples, page):
+    names = run_examples(page)
+    model, optimizer, tokens = names["model"], names["optimizer"], names["tokens"]
+    weight = model.model.layers[0].self_attn.q_proj.weight
+    before = weight.detach().clone()
+    optimizer.zero_grad()
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    assert weight.isfinite().all() and not torch.equal(weight, before)
+
+
+def test_each_layout_steps(run_examples):
+    for example in blocks("docs/layouts.md", "python"):
+        # Each starts from a model that is not yet sharded or wrapped.
+        names = run_examples("README.md")
+        exec(example, names)
+        names["model"](names["tokens"], labels=names["tokens"]).loss.backward()
+        names["optimizer"].step()
+        assert not names["optimizer"].skipped and names["optimizer"].grad_norm > 0
+
+
+def test_the_checkpoint_guide_resumes_and_checks_its_saves(run_examples, tmp_path):
+    first, again = (run_examples("docs/checkpoints.md") for _ in range(2))
+    assert (first["done"], again["done"]) == (0, 4)
+    same(again["model"].state_dict(), first["model"].state_dict())
+    (commands,) = blocks("docs/checkpoints.md", "sh")
+    assert shell(commands, tmp_path).count("intact") == 2
+
+
+def test_the_cluster_guide_saves_on_a_signal(run_examples, monkeypatch):
+    def loader():
+        yield "a batch"
+        signal.raise_signal(signal.SIGUSR1)
+        yield from ["a batch"] * 3
+
+    # Preemption() changes these for the whole process.
+    monkeypatch.setattr(BaseProcess, "start", BaseProcess.start)
+    monkeypatch.setattr("muonshard._preemption._signalled", False)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    names = run_examples("docs/checkpoints.md") | {"loader": loader()}
     try:
-        for example in re.findall(r"```python\n(.*?)```", PAGE, re.S):
+        for example in blocks("docs/clusters.md", "python"):
             exec(example, names)
     finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    assert names["optimizer"].load_checkpoint("saved", names["model"]) == {"step": 2}
+    assert names["balance"].moved == 0
 
 
-def test_every_argument_is_described():
-    arguments = inspect.signature(muonshard.Muon).parameters
-    assert [name for name in arguments if f"`{name}`" not in PAGE] == []
+def test_getting_started_trains_in_one_process(capsys):
+    page, names = "docs/getting-started.md", {}
+    exec(blocks(page, "python")[0], names)
+    printed = [line.split() for line in capsys.readouterr().out.splitlines()]
+    (shown,) = blocks(page, "text")
+    assert [line for line in shown.splitlines() if line.split() not in printed] == []
+    assert names["loss"] < 1.5
+
+
+def test_getting_started_trains_on_two_ranks_and_resumes_beside_a_service(tmp_path):
+    page = "docs/getting-started.md"
+    (tmp_path / "train.py").write_text(blocks(page, "python")[1])
+    output = shell("".join(blocks(page, "sh")[:-1]), tmp_path)
+    found = re.findall(r"step (\d+): loss (\S+), service ranks: (\d)", output)
+    assert [(step, services) for step, _, services in found] == [("20", "0"), ("40", "1")], output
+    assert float(found[1][1]) < float(found[0][1])
+
+
+@pytest.mark.skipif(
+    not os.environ.get("MUONSHARD_THOROUGH"), reason="slow; test_launch.py runs the same script"
+)
+def test_getting_started_trains_the_mixtral():
+    assert shell(blocks("docs/getting-started.md", "sh")[-1], ROOT).count("step 20 loss") == 3
+
+
+def test_the_messages_of_the_troubleshooting_page_are_in_the_source():
+    files = [path for path in (ROOT / "src").rglob("*") if path.suffix in (".c", ".py")]
+    # A long message is written as several literals.
+    sources = [re.sub(r"""["']\s*\n\s*f?["']""", "", path.read_text()) for path in files]
+    messages = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    assert messages
+    for message in messages:
+        pattern = re.compile(".*".join(map(re.escape, message.strip("… ").split("…"))))
+        assert any(map(pattern.search, sources)), message

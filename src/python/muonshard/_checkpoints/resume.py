@@ -31,7 +31,7 @@ from .save import ON_RANK, StrPath, adamw_label, copy_label, foreign_label
 
 @dataclass
 class Saved:
-    """One open save. The fields from `extra` on are its blob's, as docs/checkpoints.md has them."""
+    """One open save. The fields from `extra` on are its blob's; see docs/checkpoint-format.md."""
 
     handle: int
     path: str
