@@ -86,8 +86,22 @@ def train_on_noise(model, optimizer, steps):
         optimizer.zero_grad()
 
 
+def gathered(param):
+    """On PyTorch 2.9, full_tensor() puts uneven strided shards together in the wrong order."""
+    if not any(hasattr(cut, "split_factor") for cut in getattr(param, "placements", ())):
+        return whole(param).clone()
+    local = param.detach().to_local()
+    places = torch.arange(param.numel(), device=local.device).view(param.shape)
+    full = local.new_zeros(param.numel())
+    full[laid_out_like(param, places).to_local()] = local
+    for dim, placement in enumerate(param.placements):
+        if not placement.is_replicate():
+            dist.all_reduce(full, group=param.device_mesh.get_group(dim))
+    return full.view(param.shape)
+
+
 def weights_of(model):
-    return [whole(param).clone() for param in model.parameters()]
+    return [gathered(param) for param in model.parameters()]
 
 
 def alone():

@@ -248,6 +248,8 @@ def check_what_a_hook_cuts_from_a_declared_shard_comes_back(group, rank):
 
 
 def check_a_released_save_that_lost_shards_is_refused_by_name_and_the_rest_loads():
+    if torch.__version__ < "2.13":
+        pytest.skip("that save holds a DTensor as PyTorch 2.13 pickles it")
     for group in filter(None, [first(1), first(2), first(3)]):
         model, optimizer = fused_run(1, group)
         before = gathered(model, optimizer)
