@@ -90,6 +90,7 @@ class Resumption:
         self._others = dict(saved.others)  # with this rank's own, where ranks differed
         self._direct: dict[str, Value] = {}  # filled by the library
         self._staged: list[tuple[torch.Tensor, torch.Tensor]] = []  # a target and its values
+        self._live: list[tuple[Entry, torch.Tensor]] = []  # an entry, and the memory that is filled
         self._handed: dict[str, Any] = {}  # to the model's load_state_dict()
         self._foreign: list[tuple[dict[Any, Any], dict[Any, Any]]] = []  # an entry, and new items
         self._stale: list[
@@ -203,6 +204,7 @@ class Resumption:
             self._others[label] = saved.rank_others[label].get(rank, saved.others[label])
 
         if entry.holding and entry.live:
+            self._live.append((entry, entry.local()))
             self._take(label, Value(entry.holding, entry.local()))
         elif entry.holding and entry.sharded:
             self._handed[entry.key] = self._sharded_like(entry, entry.holding, label)
@@ -257,6 +259,10 @@ class Resumption:
             torch.autograd.graph.increment_version([v.local for v in self._direct.values()])
             for local, values in self._staged:
                 arrays.fill(local, values)
+            # The trial may have moved a tensor, as PyTorch 2.9's FSDP2 moves every short shard.
+            for live, filled in self._live:
+                if live.local().data_ptr() != filled.data_ptr():
+                    live.local().copy_(filled)
             for entry, key in self._stale:
                 entry.pop(key, None)
             for entry, items in self._foreign:
