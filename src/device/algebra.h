@@ -61,7 +61,7 @@ MUON_INLINE muon_view muon_job_momentum(const muon_job *job, int64_t cols) {
   return view;
 }
 
-/* Operations only ever set these bits. */
+/* prepare starts a matrix's flags afresh, and other operations only ever set bits. */
 enum {
   MUON_FLAG_ZERO = 1,       /* prepare: x is all zeros */
   MUON_FLAG_BAD_INPUT = 2,  /* prepare: x is not finite, and was replaced by zeros */
@@ -198,6 +198,8 @@ typedef struct muon_delivery {
    */
   float least_norm;
   float most_norm;
+  /* NULL, or pinned memory to which a product to the updates then copies each matrix's flags. */
+  int32_t *report;
 } muon_delivery;
 
 /* `squares` is the sum over an update's elements. */

@@ -199,6 +199,8 @@ static void deliver_to_jobs(muon_trial *t, const muon_case *c, muon_product *p) 
   const float norm = sqrtf((float)(c->rows * c->cols * c->depth)) / 4;
   p->delivery = (muon_delivery){p->delivery.target, c->rows, c->cols, 0.9F * norm, 1.1F * norm};
   if (weights) return;
+  p->delivery.report =
+      muon_trial_stack(t, (muon_sample){MUON_F32, 1, t->work.count, .blank = true}).data;
   muon_trial_set(t, &p->a, 1, c->rows - 1, 0, 50);
   muon_trial_set(t, &p->b, 1, 0, c->cols - 1, 50);
 }
@@ -222,11 +224,13 @@ static muon_status product(muon_trial *t, const muon_case *c) {
   return t->algebra->product(&t->work, &p);
 }
 
-/* The second is the first with a full output and a triangular operand. */
+/* Of fp32 operands, the second is the first with a full output and a triangular operand. */
 static muon_status both_products(muon_trial *t, const muon_case *c) {
   muon_case other = *c;
-  other.product.d_fill = MUON_FILL_FULL;
-  other.product.b_fill = MUON_FILL_LOWER;
+  if (c->from == MUON_F32) {
+    other.product.d_fill = MUON_FILL_FULL;
+    other.product.b_fill = MUON_FILL_LOWER;
+  }
   muon_product both[2] = {product_of(t, c)};
   both[1] = product_of(t, &other);
   MUON_TRY(muon_trial_start(t));
@@ -437,6 +441,8 @@ const muon_case muon_startup_cases[] = {
    {TURN_A, TURN_B, .b_fill = MUON_FILL_UPPER, .sum.terms = {TERM(1.5F, SINGLE)}}},
   {"long sum of fp16 products", product, 261, 261, 1101, HALF, SINGLE,
    {SYMMETRIC, TURN_B, .long_sum = true}},
+  {"two fp16 products together", both_products, 133, 133, 133, HALF, HALF,
+   {SYMMETRIC, .sum = {{TERM(1.5F, HALF)}, .identity = 3}}},
   {"large batch of fp16 products", product, 133, 133, 133, HALF, HALF, {SYMMETRIC, TURN_B},
    .crowded = true},
 

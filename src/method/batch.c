@@ -45,12 +45,9 @@ static muon_status zero_padding(const muon_frame *frame, muon_stack stored) {
 }
 
 static muon_status prepare(const muon_frame *frame, bool advance) {
-  muon_device *device = frame->work.device;
   const muon_stack stored = frame->x.transposed ? muon_transposed(frame->x) : frame->x;
   const muon_stack real = muon_block(stored, 0, 0, frame->recipe->rows, frame->recipe->cols);
   MUON_TRY(zero_padding(frame, stored));
-  MUON_TRY(
-      device->table->zero(device, frame->work.flags, frame->work.count * (int64_t)sizeof(int32_t)));
   return muon_frame_algebra(frame)->prepare(&frame->work, &real, MUON_X_NORM, advance);
 }
 
@@ -191,7 +188,8 @@ muon_status muon_batch_start(muon_device *device, const muon_batch *batch) {
   const muon_frame frame = whole_frame(device, batch);
   MUON_TRY(prepare(&frame, true));
   MUON_TRY(muon_methods[batch->recipe->method]->run(&frame));
-  return frame.applies ? MUON_OK : muon_frame_send_flags(&frame);
+  /* muon_deliver() has sent the flags. */
+  return frame.applies ? MUON_OK : device->table->event_record(device, frame.event);
 }
 
 /* Turns each matrix's flags into its outcome. */

@@ -167,5 +167,6 @@ muon_status muon_deliver(const muon_frame *frame, muon_stack q, float q_bound, m
                      .a_bound = muon_frame_bound(frame, q_bound),
                      .b_bound = muon_frame_bound(frame, q_bound ? X_BOUND : 0),
                      .delivery = {frame->applies ? MUON_TO_WEIGHTS : MUON_TO_UPDATES, recipe->rows,
-                                  recipe->cols, recipe->least_frobenius_norm, most}});
+                                  recipe->cols, recipe->least_frobenius_norm, most,
+                                  frame->applies || frame->redone ? NULL : frame->pinned_flags}});
 }

@@ -39,6 +39,7 @@
 typedef struct muon_ns_buffers {
   muon_stack r, z, q; /* as in gram_ns.c's formulas, in X's type */
   muon_stack other;   /* R Z, or the next Q */
+  muon_stack next_q;  /* NULL data, or room to form both of those at once */
 } muon_ns_buffers;
 
 /* In fp32, unless a comment says otherwise. One that is done with may hold 16-bit matrices next. */

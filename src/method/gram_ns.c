@@ -35,46 +35,61 @@ static muon_status form_r(const muon_frame *frame, muon_stack x) {
   return muon_multiply(&roomy, gram);
 }
 
-/* Z = c R R + b R, and at a segment's first step Q = Z + a I. A GPU writes both at once. */
-static muon_status form_z(const muon_frame *frame, const float k[3], muon_stack r, muon_stack z,
-                          const muon_stack *q) {
-  muon_product product = {z, k[2], r, r, {{{k[1], r}}}, .d_fill = MUON_FILL_SYMMETRIC};
-  const bool twin = q && z.type == MUON_F16;
-  if (twin) product.twin = (muon_twin){*q, k[2], {{{k[1], r}}, k[0], .owed_power = 1}};
-  MUON_TRY(muon_multiply(frame, product));
-  return q && !twin ? muon_combine(frame, *q, (muon_sum){{{1, z}}, k[0]}) : MUON_OK;
+/* to = Q (Z + a I). With `first`, the coefficients of a segment's first step, `q` is only that
+ * step's Z: it lacks the step's own a I, and what X owes. */
+static muon_product advance_q(muon_stack to, muon_stack q, muon_stack z, float a,
+                              const float *first) {
+  const muon_sum sum =
+      first ? (muon_sum){{{a, q}, {first[0], z}}, first[0] * a, .owed_power = 1} : muon_times(a, q);
+  return (muon_product){to, 1, q, z, sum, MUON_FILL_SYMMETRIC};
+}
+
+static void swap(muon_stack *a, muon_stack *b) {
+  const muon_stack old = *a;
+  *a = *b;
+  *b = old;
 }
 
 /* Steps [first, end). `a` stays out of Z, where rounding would lose the rest against it. */
 static muon_status run_segment(const muon_frame *frame, muon_stack x, int32_t first, int32_t end,
                                muon_stack *result) {
-  const muon_stack r = frame->ns.r, z = frame->ns.z;
-  muon_stack q = frame->ns.q, other = frame->ns.other;
+  muon_ns_buffers b = frame->ns;
+  const bool halves = x.type != MUON_F32;
   MUON_TRY(form_r(frame, x));
   for (int32_t step = first; step < end; step++) {
     const float *k = frame->recipe->coefficients[step];
     if (end - first == 1) {
-      const muon_sum rest = {.terms = {{k[1], r}}, .identity = k[0], .owed_power = 1};
-      MUON_TRY(muon_symmetric(frame, q, k[2], r, r, rest)); /* Q = c R R + b R + a I */
+      const muon_sum rest = {.terms = {{k[1], b.r}}, .identity = k[0], .owed_power = 1};
+      MUON_TRY(muon_symmetric(frame, b.q, k[2], b.r, b.r, rest)); /* Q = c R R + b R + a I */
       break;
     }
-    MUON_TRY(form_z(frame, k, r, z, step == first ? &q : NULL));
+    /* The first Q is Z + a I. In halves it is not stored: Z stands in for it. */
+    const muon_stack z = halves && step == first ? b.q : b.z;
+    MUON_TRY(muon_symmetric(frame, z, k[2], b.r, b.r, muon_times(k[1], b.r))); /* Z = c R R + b R */
+    if (!halves && step == first) MUON_TRY(muon_combine(frame, b.q, (muon_sum){{{1, z}}, k[0]}));
+    const bool together = b.next_q.data && step > first && step + 1 < end;
+    muon_product both[2];
     if (step > first) {
-      const muon_stack old = q;
-      q = other;
-      other = old;
-      MUON_TRY(muon_symmetric(frame, q, 1, old, z, muon_times(k[0], old))); /* Q = Q Z + a Q */
+      muon_stack *to = together ? &b.next_q : &b.other;
+      both[0] = advance_q(*to, b.q, z, k[0],
+                          halves && step == first + 1 ? frame->recipe->coefficients[first] : NULL);
+      swap(&b.q, to);
+      if (!together) MUON_TRY(muon_multiply(frame, both[0]));
     }
     if (step + 1 == end) break;
     /* R = (Z + a) R (Z + a). After a restart R is large and Z + a nearly singular, and mirroring
      * the inner product in 16 bits gave spectral norms of 1.5 on flat spectra of low rank. */
-    const bool whole = x.type != MUON_F32 && first > 0 && step == first;
-    MUON_TRY(muon_multiply(frame,
-                           (muon_product){other, 1, r, z, muon_times(k[0], r),
-                                          .d_fill = whole ? MUON_FILL_FULL : MUON_FILL_SYMMETRIC}));
-    MUON_TRY(muon_symmetric(frame, r, 1, z, other, muon_times(k[0], other)));
+    const bool whole = halves && first > 0 && step == first;
+    both[1] = (muon_product){b.other,
+                             1,
+                             b.r,
+                             z,
+                             muon_times(k[0], b.r),
+                             .d_fill = whole ? MUON_FILL_FULL : MUON_FILL_SYMMETRIC};
+    MUON_TRY(together ? muon_multiply_both(frame, both) : muon_multiply(frame, both[1]));
+    MUON_TRY(muon_symmetric(frame, b.r, 1, z, b.other, muon_times(k[0], b.other)));
   }
-  *result = q;
+  *result = b.q;
   return MUON_OK;
 }
 
@@ -246,6 +261,8 @@ static void place(muon_frame *frame, muon_dtype type, muon_pool *kept, muon_pool
   muon_stack *const squares[] = {&frame->ns.r, &frame->ns.z, &frame->ns.q, &frame->ns.other};
   frame->x = muon_take_like_x(frame, kept, type, 0);
   for (int i = 0; i < 4; i++) *squares[i] = muon_take(scratch, type, frame->n, frame->n);
+  if (type == MUON_F16 && frame->recipe->method == MUON_METHOD_GRAM_NS)
+    frame->ns.next_q = muon_take(scratch, type, frame->n, frame->n);
   muon_ns_place_iterates(frame, scratch, scratch->count, scratch->count);
 }
 

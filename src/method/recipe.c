@@ -113,10 +113,18 @@ muon_status muon_recipe_resolve(const muon_method_options *options, muon_device_
  * matrices there are, and products that take three passes on small tiles. Newton-Schulz in turn
  * waits for one more sum over the long side. The constants are fitted to tests/gpu/predict, for an
  * H100. */
-#define CHAIN_SECONDS_PER_ROW 0.22e-6
-#define EXTRA_FLOPS_PER_CUBE 7
-#define SUM_SECONDS_PER_TERM 8e-9
+#define CHAIN_SECONDS_PER_ROW 0.35e-6
+#define EXTRA_FLOPS_PER_CUBE 3
+#define SUM_SECONDS_PER_TERM 4e-9
 #define FLOPS_PER_SECOND 500e12
+
+/* Of the same steps as a recipe of gram_rational has for its fallback. */
+static double iterated_flops(muon_recipe recipe, muon_method method) {
+  recipe.method = method;
+  for (int32_t i = 0; i + 1 < recipe.steps && method == MUON_METHOD_NEWTON_SCHULZ; i++)
+    recipe.restart_after[i] = true;
+  return muon_recipe_flops(&recipe).total;
+}
 
 muon_method muon_method_for_few(const muon_method_options *options, const muon_recipe *resolved,
                                 int64_t count) {
@@ -125,11 +133,10 @@ muon_method muon_method_for_few(const muon_method_options *options, const muon_r
     return MUON_METHOD_AUTO;
   const double n = (double)muon_min(resolved->rows, resolved->cols);
   const double m = (double)muon_max(resolved->rows, resolved->cols);
-  /* The FLOPs of docs/methods.md, over n^2. */
-  const double plain = 15 * m + 5 * n;
-  const double gram = 6 * m + 15 * n;
+  const double plain = iterated_flops(*resolved, MUON_METHOD_NEWTON_SCHULZ);
+  const double gram = iterated_flops(*resolved, MUON_METHOD_GRAM_NS);
   const double saved =
-      (fmin(plain, gram) - EXTRA_FLOPS_PER_CUBE * n) * n * n - muon_recipe_flops(resolved).total;
+      fmin(plain, gram) - EXTRA_FLOPS_PER_CUBE * n * n * n - muon_recipe_flops(resolved).total;
   if ((double)count * saved / FLOPS_PER_SECOND + SUM_SECONDS_PER_TERM * m >=
       CHAIN_SECONDS_PER_ROW * n)
     return MUON_METHOD_AUTO;

@@ -41,6 +41,12 @@ def test_auto_is_predicted_to_beat_quack(path):
         assert predicted_ms(workloads, path) < 1e3 * report.price_peer("quack", workloads).seconds
 
 
+@pytest.mark.parametrize("shape", [(8, 768, 2048), (8, 2048, 768), (1, 2048, 2048)])
+def test_auto_is_predicted_to_beat_quack_where_launches_bound_it(shape):
+    few = [Workload("orthogonalize", *shape)]
+    assert predicted_ms(few, "hopper") < 1e3 * report.price_peer("quack", few).seconds
+
+
 @pytest.mark.parametrize(("steps", "floor"), report.FLOORS.items())
 def test_a_low_floor_is_predicted_at_four_times_the_speed_of_its_steps(steps, floor):
     stage = report.SUITES["stage"]

@@ -122,6 +122,7 @@ static muon_status run_band(muon_cpu *worker, int64_t band, void *context) {
 static muon_status prepare_one(const muon_work *work, int64_t matrix, const muon_stack *x,
                                float norm, bool advance) {
   band_result results[MAX_BANDS];
+  work->flags[matrix] = 0;
   pass p = {.job = &work->jobs[matrix],
             .x = muon_stack_view(x, matrix),
             .rows = x->rows,

@@ -121,6 +121,8 @@ muon_status muon_cpu_product(const muon_work *work, const muon_product *product)
   if (checking) MUON_TRY(muon_check_product(product));
   for (int64_t i = 0; i < work->count; i++) MUON_TRY(multiply_matrix(work, i, product));
   if (checking) muon_poison_product(work, product);
+  if (product->delivery.report)
+    memcpy(product->delivery.report, work->flags, (size_t)work->count * sizeof *work->flags);
   if (!product->twin.d.data) return MUON_OK;
   /* Only a GPU's methods ask for one, so it is simply computed again. */
   muon_product second = *product;

@@ -168,20 +168,23 @@ muon_status muon_cuda_judge(const muon_work *work, const muon_delivery *delivery
 
 /* ---- Whole products on the Hopper kernels, of halves and of bounded fp32 operands ----
  *
- * `d` may be bf16. A product that has no sum may add d's squares to `squares`, unless that is NULL.
- */
+ * One launch takes one product, or two to stacks. `d` may be bf16. A product that has no sum may
+ * add d's squares to `squares`, unless that is NULL. */
 
-muon_status muon_hopper_half_product(const muon_work *work, const muon_product *product,
-                                     double *squares);
-/* One launch takes one product or two. */
+/* Two products must be alike. With `squares`, it also does what muon_cuda_judge() would. */
+muon_status muon_hopper_half_products(const muon_work *work, const muon_product *products,
+                                      int32_t count, double *squares);
+/* Whether they have no twins, and differ only in their data, their factors and their sums. */
+bool muon_hopper_are_alike(const muon_product both[2]);
 muon_status muon_hopper_split_products(const muon_work *work, const muon_product *products,
                                        int32_t count, double *squares);
 
 /* ---- For the launch log ---- */
 
-/* What an epilogue reads and writes. A term that lies at `read_anyway` costs nothing more. */
+/* What an epilogue reads and writes. A term that lies at one of `read_anyway` costs nothing more.
+ */
 double muon_epilogue_bytes(const muon_work *work, const muon_epilogue *epilogue,
-                           const void *read_anyway);
+                           const void *const read_anyway[2]);
 /* A line that launches nothing, but says what the next ones are for. */
 void muon_product_log(const muon_work *work, const muon_product *product);
 /* `parts` is that of muon_scatter. */

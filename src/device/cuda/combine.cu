@@ -142,8 +142,8 @@ muon_status muon_cuda_finish(const muon_work *work, const muon_outputs *outputs)
   muon_traffic_note note = {"finish", 0, first->fill == MUON_FILL_SYMMETRIC};
   for (const muon_epilogue *e = first; e < first + outputs->count; e++) {
     /* A twin's last term is the first output's too. */
-    note.bytes +=
-        muon_epilogue_bytes(work, e, e == first ? nullptr : e->terms[e->term_count - 1].stack.data);
+    const void *const shared[2] = {e == first ? nullptr : e->terms[e->term_count - 1].stack.data};
+    note.bytes += muon_epilogue_bytes(work, e, shared);
     for (int32_t i = 0; i < e->term_count; i++)
       note.converts |= e->terms[i].stack.type != e->d.type;
   }

@@ -12,12 +12,17 @@ enum { MUON_CUDA_WORKSPACE_BYTES = 32 << 20 }; /* what cuBLAS advises from Hoppe
 /* The most products in one launch: a grid's third dimension, which some of cuBLAS's kernels use. */
 enum { MUON_CUDA_GROUP = 65535 };
 
-/* Device memory that kernels keep between them. The first two members start as zeros, and each
+/* The most jobs that one launch carries. */
+enum { MUON_CUDA_JOBS = 128 };
+
+/* Device memory that kernels keep between them. All members but the last start as zeros, and each
  * operation leaves them so. */
 typedef struct muon_cuda_board {
-  unsigned next_tile;                 /* of a Hopper product */
-  double squares[MUON_CUDA_GROUP];    /* of each update */
-  void *pointers[3][MUON_CUDA_GROUP]; /* to the operands and outputs of a batch for cuBLAS */
+  unsigned next_tile;                       /* of a Hopper product */
+  unsigned finished_warps;                  /* of a Hopper product that judges its updates */
+  unsigned finished_blocks[MUON_CUDA_JOBS]; /* of each job, in prepare */
+  double squares[MUON_CUDA_GROUP];          /* of each update */
+  void *pointers[3][MUON_CUDA_GROUP];       /* to the operands and outputs of a batch for cuBLAS */
 } muon_cuda_board;
 
 typedef struct muon_cuda {

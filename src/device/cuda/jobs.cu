@@ -1,7 +1,8 @@
 /* The passes between the jobs' memory and a stack: prepare, and the delivery of updates.
  *
  * Where prepare may owe a factor, it guesses each scale from a sample and stores x along with the
- * momentum. Only a matrix whose guess was far off is read again. */
+ * momentum. Only a matrix whose guess was far off is read again. That takes three launches, or one
+ * for a few small matrices, whose time is mostly that of launches. */
 #include "device/cuda/kernel.cuh"
 #include "device/momentum.h"
 
@@ -9,19 +10,28 @@
 
 namespace {
 
-constexpr int JOBS = 128;
+constexpr int JOBS = MUON_CUDA_JOBS;
 constexpr int SAMPLES = 4 * THREADS; /* octets */
+/* The limits of prepare in one launch. A single block then reads a matrix again, if need be. */
+constexpr int64_t SMALL_MATRIX = 2 << 20; /* elements */
+constexpr int64_t SMALL_BATCH = 16 << 20;
+constexpr int BLOCKS_PER_MULTIPROCESSOR = 4; /* that fill the GPU, and each draw the same sample */
 
 struct partial {
   double squares;
   int32_t moving; /* the threads that saw a nonzero gradient */
 };
 
+struct scaling {
+  muon_factor exact;
+  bool stored; /* the stack has x already */
+};
+
 /* What one kernel leaves for the next. */
 struct notebook {
-  muon_factor scales[JOBS];                 /* guessed, and later exact */
-  bool stored[JOBS];                        /* the stack has x already */
-  partial partials[JOBS * MUON_CUDA_PARTS]; /* one for each block */
+  muon_factor guesses[JOBS];
+  scaling scalings[JOBS];
+  partial partials[JOBS * MUON_CUDA_PARTS]; /* one for each part */
 };
 
 struct job_list {
@@ -29,8 +39,10 @@ struct job_list {
   muon_stack stack;
   int64_t first; /* the matrix of jobs[0] */
   int32_t *flags;
-  double *squares; /* of the updates */
-  int32_t parts;   /* blocks for each job */
+  double *squares;    /* of the updates */
+  int32_t parts;      /* of each job */
+  int32_t blocks;     /* for each job, in one launch. Otherwise a block has one part. */
+  unsigned *finished; /* how many of each job's blocks are */
   float *owed;
   notebook *notes;
   float norm;
@@ -76,85 +88,121 @@ MUON_DEVICE void store_scaled(const job_list &list, int index, int64_t row, int6
   store(span_of(list.stack, list.first + index, row, col), x);
 }
 
-/* One block for each job. */
-__global__ void __launch_bounds__(THREADS) guess_kernel(const __grid_constant__ job_list list) {
+/* ---- The stages of prepare, each for a whole block ---- */
+
+MUON_DEVICE muon_factor guess_scale(const job_list &list, int index) {
   const int64_t cols = list.stack.cols;
   const int64_t across = muon_ceil_div(cols, 8);
   double squares = 0;
   for (int64_t sample = threadIdx.x; sample < SAMPLES; sample += THREADS) {
     const int64_t row = muon_sample_row(sample, list.stack.rows);
     const int64_t col = muon_sample_col(sample, cols);
-    const step next = step_at(list.jobs[blockIdx.x], cols, row, col, list.advance);
+    const step next = step_at(list.jobs[index], cols, row, col, list.advance);
     squares += sum_of_squares(next.x);
   }
   const double estimate =
       block_sum(squares) * static_cast<double>(list.stack.rows * across) / SAMPLES;
-  if (threadIdx.x != 0) return;
-  list.notes->scales[blockIdx.x] =
-      muon_power_of_two(muon_normalizer(estimate, false, 0, list.norm));
+  return muon_power_of_two(muon_normalizer(estimate, false, 0, list.norm));
 }
 
-__global__ void __launch_bounds__(THREADS) momentum_kernel(const __grid_constant__ job_list list) {
-  const int block = static_cast<int>(blockIdx.x);
-  const int index = block / list.parts;
+MUON_DEVICE void measure_part(const job_list &list, int index, int part, muon_factor guess) {
   const muon_job &job = list.jobs[index];
-  const muon_factor guess = list.owed ? list.notes->scales[index] : muon_factor{};
   const int64_t cols = list.stack.cols;
   double squares = 0;
   bool moving = false;
-  for_each_octet(list.stack.rows, cols, block % list.parts, list.parts,
-                 [&](int64_t row, int64_t col, int) {
-                   const step next = step_at(job, cols, row, col, list.advance);
-                   if (list.advance && job.momentum)
-                     store(momentum_at(job, cols, row, col), next.momentum);
-                   if (list.owed) store_scaled(list, index, row, col, next.x, guess);
-                   squares += sum_of_squares(next.x);
-                   moving |= next.moving;
-                 });
+  for_each_octet(list.stack.rows, cols, part, list.parts, [&](int64_t row, int64_t col, int) {
+    const step next = step_at(job, cols, row, col, list.advance);
+    if (list.advance && job.momentum) store(momentum_at(job, cols, row, col), next.momentum);
+    if (list.owed) store_scaled(list, index, row, col, next.x, guess);
+    squares += sum_of_squares(next.x);
+    moving |= next.moving;
+  });
   const partial total = {block_sum(squares), block_sum<int32_t>(moving)};
-  if (threadIdx.x == 0) list.notes->partials[block] = total;
+  if (threadIdx.x == 0) list.notes->partials[index * list.parts + part] = total;
 }
 
 MUON_DEVICE double value_of(muon_factor factor) {
   return static_cast<double>(factor.first) * factor.second;
 }
 
-/* One block for each job finds the exact scale, and whether the guess may stand. */
-__global__ void __launch_bounds__(THREADS) norm_kernel(const __grid_constant__ job_list list) {
-  const int index = static_cast<int>(blockIdx.x);
-  notebook &notes = *list.notes;
+/* From all of a job's parts, which other blocks have measured. It also writes the job's flags, and
+ * what it owes. */
+MUON_DEVICE scaling find_scale(const job_list &list, int index, muon_factor guess) {
+  const volatile partial *partials = list.notes->partials + index * list.parts;
   partial own = {};
   for (int part = static_cast<int>(threadIdx.x); part < list.parts; part += THREADS) {
-    own.squares += notes.partials[index * list.parts + part].squares;
-    own.moving += notes.partials[index * list.parts + part].moving;
+    own.squares += partials[part].squares;
+    own.moving += partials[part].moving;
   }
+  const muon_job &job = list.jobs[index];
   const double squares = block_sum(own.squares);
-  const int32_t *told = list.jobs[index].moving;
-  const bool idle = block_sum(told ? *told : own.moving) == 0;
-  if (threadIdx.x != 0) return;
-  const int64_t matrix = list.first + index;
-  if (!(squares > 0 && squares < INFINITY))
-    list.flags[matrix] |= squares == 0 ? MUON_FLAG_ZERO : MUON_FLAG_BAD_INPUT;
-  if (muon_is_faded(squares, idle, list.jobs[index].eps)) list.flags[matrix] |= MUON_FLAG_FADED;
-  const muon_factor exact = muon_normalizer(squares, idle, list.jobs[index].eps, list.norm);
-  const double owed = list.owed ? value_of(exact) / value_of(notes.scales[index]) : 0;
-  notes.stored[index] = owed >= MUON_LEAST_OWED && owed <= MUON_MOST_OWED;
-  notes.scales[index] = exact;
-  if (list.owed) list.owed[matrix] = notes.stored[index] ? static_cast<float>(owed) : 1;
+  const bool idle = block_sum(job.moving ? *job.moving : own.moving) == 0;
+  const muon_factor exact = muon_normalizer(squares, idle, job.eps, list.norm);
+  const double owed = squares == 0 ? 1 : value_of(exact) / value_of(guess);
+  const bool stored = list.owed && owed >= MUON_LEAST_OWED && owed <= MUON_MOST_OWED;
+  if (threadIdx.x == 0) {
+    const int64_t matrix = list.first + index;
+    list.flags[matrix] = (squares == 0 ? MUON_FLAG_ZERO : 0) |
+                         (squares < INFINITY ? 0 : MUON_FLAG_BAD_INPUT) |
+                         (muon_is_faded(squares, idle, job.eps) ? MUON_FLAG_FADED : 0);
+    if (list.owed) list.owed[matrix] = stored ? static_cast<float>(owed) : 1;
+  }
+  return {exact, stored};
+}
+
+MUON_DEVICE void store_again(const job_list &list, int index, int part, int parts,
+                             muon_factor exact) {
+  const int64_t cols = list.stack.cols;
+  for_each_octet(list.stack.rows, cols, part, parts, [&](int64_t row, int64_t col, int) {
+    store_scaled(list, index, row, col, step_at(list.jobs[index], cols, row, col, false).x, exact);
+  });
+}
+
+/* Whether a job's other blocks have all come here, and their writes can be read. */
+MUON_DEVICE bool is_last_block(const job_list &list, int index, int blocks) {
+  __threadfence();
+  __syncthreads();
+  const auto others = static_cast<unsigned>(blocks - 1);
+  const bool last = threadIdx.x == 0 && atomicInc(&list.finished[index], others) == others;
+  __threadfence();
+  return block_sum<int32_t>(last) > 0;
+}
+
+/* ---- Kernels ---- */
+
+/* One block for each job. */
+__global__ void __launch_bounds__(THREADS) guess_kernel(const __grid_constant__ job_list list) {
+  const muon_factor guess = guess_scale(list, static_cast<int>(blockIdx.x));
+  if (threadIdx.x == 0) list.notes->guesses[blockIdx.x] = guess;
+}
+
+__global__ void __launch_bounds__(THREADS) momentum_kernel(const __grid_constant__ job_list list) {
+  const int index = static_cast<int>(blockIdx.x) / list.parts;
+  const muon_factor guess = list.owed ? list.notes->guesses[index] : muon_factor{};
+  measure_part(list, index, static_cast<int>(blockIdx.x) % list.parts, guess);
+  if (!is_last_block(list, index, list.parts)) return;
+  const scaling found = find_scale(list, index, guess);
+  if (threadIdx.x == 0) list.notes->scalings[index] = found;
 }
 
 /* Runs backwards, to start with what the first pass left in the cache. */
 __global__ void __launch_bounds__(THREADS) normalize_kernel(const __grid_constant__ job_list list) {
   const int block = static_cast<int>(gridDim.x - 1 - blockIdx.x);
-  const int index = block / list.parts;
-  if (list.notes->stored[index]) return;
-  const muon_factor exact = list.notes->scales[index];
-  const int64_t cols = list.stack.cols;
-  for_each_octet(list.stack.rows, cols, block % list.parts, list.parts,
-                 [&](int64_t row, int64_t col, int) {
-                   const step now = step_at(list.jobs[index], cols, row, col, false);
-                   store_scaled(list, index, row, col, now.x, exact);
-                 });
+  const scaling found = list.notes->scalings[block / list.parts];
+  if (!found.stored)
+    store_again(list, block / list.parts, block % list.parts, list.parts, found.exact);
+}
+
+/* All three, with the same bits. No job has a momentum, which would change under the sample. */
+__global__ void __launch_bounds__(THREADS) prepare_kernel(const __grid_constant__ job_list list) {
+  const int index = static_cast<int>(blockIdx.x) / list.blocks;
+  const muon_factor guess = guess_scale(list, index);
+  for (int part = static_cast<int>(blockIdx.x) % list.blocks; part < list.parts;
+       part += list.blocks)
+    measure_part(list, index, part, guess);
+  if (!is_last_block(list, index, list.blocks)) return;
+  const scaling found = find_scale(list, index, guess);
+  if (!found.stored) store_again(list, index, 0, 1, found.exact);
 }
 
 __global__ void __launch_bounds__(THREADS) deliver_kernel(const __grid_constant__ job_list list) {
@@ -190,6 +238,7 @@ job_list list_for(const muon_work *work, const muon_stack *stack) {
   list.parts = count_parts(stack->rows, stack->cols);
   list.owed = work->owed;
   list.squares = muon_cuda_of(work->device)->board->squares;
+  list.finished = muon_cuda_of(work->device)->board->finished_blocks;
   list.notes = static_cast<notebook *>(muon_cuda_of(work->device)->workspace);
   return list;
 }
@@ -221,14 +270,24 @@ muon_status muon_cuda_prepare(const muon_work *work, const muon_stack *x, float 
   const double read = elements * static_cast<double>(muon_dtype_bytes(job.gradient.type)) + kept;
   const double advanced = advance ? kept : 0;
   const double stored = elements * static_cast<double>(muon_dtype_bytes(x->type));
+  const double sampled = 64.0 * SAMPLES;
+  if (work->owed && x->rows * x->cols <= SMALL_MATRIX &&
+      work->count * x->rows * x->cols <= SMALL_BATCH &&
+      std::none_of(work->jobs, work->jobs + work->count,
+                   [](const muon_job &j) { return j.momentum; })) {
+    const int64_t room =
+        BLOCKS_PER_MULTIPROCESSOR * int64_t{muon_cuda_of(work->device)->multiprocessors};
+    list.blocks = static_cast<int32_t>(muon_min(list.parts, muon_ceil_div(room, work->count)));
+    return run(work, list,
+               {{{"momentum", sampled + read + stored, true}, prepare_kernel, list.blocks}});
+  }
   /* Where a guess stands, which is nearly always, the last kernel moves nothing. */
   return run(
       work, list,
-      {{{"guess", 64.0 * SAMPLES, false}, guess_kernel, work->owed ? 1 : 0},
+      {{{"guess", sampled, false}, guess_kernel, work->owed ? 1 : 0},
        {{"momentum", read + advanced + (work->owed ? stored : 0), work->owed != nullptr},
         momentum_kernel,
         list.parts},
-       {{"norm", 0, false}, norm_kernel, 1},
        {{"normalize", work->owed ? 0 : read + stored, false}, normalize_kernel, list.parts}});
 }
 

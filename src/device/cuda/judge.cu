@@ -1,8 +1,5 @@
-/* Decides from its Frobenius norm whether an update can be sound.
- *
- * The kernels that write updates add their squares up with atomics, the only sums here whose order
- * varies. It moves the last bits of a double, which is then compared with a limit far away. */
-#include "device/cuda/kernel.cuh"
+/* The judge of judge.cuh as a launch of its own, for all but the Hopper product of halves. */
+#include "device/cuda/judge.cuh"
 
 namespace {
 
@@ -17,12 +14,9 @@ struct judging {
  * slower. */
 __global__ void __launch_bounds__(THREADS) judge_kernel(const __grid_constant__ judging j) {
   const int64_t matrix = blockIdx.x;
-  const int32_t flags = j.flags[matrix] | muon_judge_update(j.squares[matrix], &j.delivery);
+  __shared__ int32_t flags;
+  if (threadIdx.x == 0) flags = judge_matrix(j.delivery, j.squares, j.flags, matrix);
   __syncthreads();
-  if (threadIdx.x == 0) {
-    j.flags[matrix] = flags;
-    j.squares[matrix] = 0;
-  }
   if (j.factor.rows == 0 || !muon_has_failed(flags)) return;
   for_each_octet(j.factor.rows, j.factor.cols, 0, 1, [&](int64_t row, int64_t col, int) {
     store(span_of(j.factor, matrix, row, col), octet{});

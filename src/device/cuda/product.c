@@ -38,11 +38,16 @@ static bool suits_hopper(const muon_work *work, const muon_product *p) {
   return !muon_library_is_direct(work, p);
 }
 
+static muon_status multiply_on_hopper(const muon_work *work, const muon_product *products,
+                                      int32_t count, double *squares) {
+  return products->a.type == MUON_F32 ? muon_hopper_split_products(work, products, count, squares)
+                                      : muon_hopper_half_products(work, products, count, squares);
+}
+
 static muon_status multiply(muon_work work, const muon_product *p, double *squares) {
   if (p->exact_sum) return muon_cuda_dots(&work, &(muon_gemm){p->d, p->alpha, p->a, p->b});
-  if (!suits_hopper(&work, p)) return muon_library_product(work, p);
-  return p->a.type == MUON_F32 ? muon_hopper_split_products(&work, p, 1, squares)
-                               : muon_hopper_half_product(&work, p, squares);
+  return suits_hopper(&work, p) ? multiply_on_hopper(&work, p, 1, squares)
+                                : muon_library_product(work, p);
 }
 
 /* ---- Delivery ---- */
@@ -102,6 +107,7 @@ static void aim_at_updates(const muon_work *work, muon_product *p) {
 static muon_status deliver(muon_work work, muon_product p) {
   if (delivers_itself(&work, &p)) {
     MUON_TRY(multiply(work, &p, muon_cuda_of(work.device)->board->squares));
+    if (p.a.type == MUON_F16) return MUON_OK; /* that kernel has judged too */
   } else {
     if (!p.d.data) p.d = muon_spare_take(&work, p.d, p.d.type);
     MUON_TRY(multiply(work, &p, NULL));
@@ -157,6 +163,7 @@ static void skip_group(muon_work *work, muon_product *p, int64_t count) {
   if (work->jobs) work->jobs += count;
   if (work->flags) work->flags += count;
   if (work->owed) work->owed += count;
+  if (p->delivery.report) p->delivery.report += count;
 }
 
 muon_status muon_cuda_product(const muon_work *work, const muon_product *product) {
@@ -179,15 +186,15 @@ muon_status muon_cuda_product(const muon_work *work, const muon_product *product
   return MUON_OK;
 }
 
-/* A factorization's products are small, and two of them together fill more of the GPU. */
+/* Two small products together fill more of the GPU, and save a launch. */
 muon_status muon_cuda_both_products(const muon_work *work, const muon_product both[2]) {
-  bool together = true;
-  for (int i = 0; i < 2; i++)
-    together &= both[i].a.type == MUON_F32 && suits_hopper(work, &both[i]);
+  const bool singles = both[0].a.type == MUON_F32 && both[1].a.type == MUON_F32;
+  const bool together = (singles || muon_hopper_are_alike(both)) && suits_hopper(work, &both[0]) &&
+                        suits_hopper(work, &both[1]);
   if (!together) {
     MUON_TRY(muon_cuda_product(work, &both[0]));
     return muon_cuda_product(work, &both[1]);
   }
   muon_product_log(work, both);
-  return muon_hopper_split_products(work, both, 2, NULL);
+  return multiply_on_hopper(work, both, 2, NULL);
 }

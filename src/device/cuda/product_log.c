@@ -4,11 +4,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-double muon_epilogue_bytes(const muon_work *work, const muon_epilogue *e, const void *read_anyway) {
+double muon_epilogue_bytes(const muon_work *work, const muon_epilogue *e,
+                           const void *const read_anyway[2]) {
   const bool halved = e->fill == MUON_FILL_LOWER || e->mirror_only;
   double bytes = muon_stack_bytes(work, &e->d, halved ? MUON_FILL_LOWER : MUON_FILL_FULL);
   for (const muon_term *term = e->terms; term < e->terms + e->term_count; term++)
-    if (term->stack.data != read_anyway) bytes += muon_stack_bytes(work, &term->stack, e->fill);
+    if (term->stack.data != read_anyway[0] && term->stack.data != read_anyway[1])
+      bytes += muon_stack_bytes(work, &term->stack, e->fill);
   return bytes;
 }
 
@@ -84,9 +86,10 @@ void muon_hopper_log(const muon_work *work, const char *name, const muon_product
     fputs("}", text);
     if (p == products || p->a.data != products->a.data)
       bytes += muon_stack_bytes(work, &p->a, p->a_fill);
-    if (p->b.data != p->a.data) bytes += muon_stack_bytes(work, &p->b, p->b_fill);
+    if (p->b.data != p->a.data && (p == products || p->b.data != products->b.data))
+      bytes += muon_stack_bytes(work, &p->b, p->b_fill);
     for (int32_t i = 0; i < outputs.count; i++)
-      bytes += muon_epilogue_bytes(work, &outputs.each[i], p->a.data);
+      bytes += muon_epilogue_bytes(work, &outputs.each[i], (const void *[]){p->a.data, p->b.data});
   }
   fclose(text);
   muon_cuda_log(work->device, (muon_traffic_note){name, bytes, false},

@@ -36,6 +36,7 @@ using std::min;
 
 void __syncthreads();
 inline void __syncwarp() { emulator::exchange(0, 0); }
+inline void __threadfence() {}
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 template <typename T> T __shfl_sync(unsigned, T value, unsigned lane) {

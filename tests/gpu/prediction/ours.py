@@ -11,7 +11,7 @@ PARTS = ["X Xᵀ", "Q X", "n×n products", "Cholesky", "Thin", "n×n passes", "I
 GRAM, LAST, SQUARES, CHOLESKY, THIN, PASSES, IN_OUT = PARTS
 THIN_SIDE = 64
 PART_OF_KERNEL = {
-    **dict.fromkeys(["guess", "momentum", "norm", "normalize", "deliver", "judge"], IN_OUT),
+    **dict.fromkeys(["guess", "momentum", "normalize", "deliver", "judge"], IN_OUT),
     **dict.fromkeys(["measure", "tally", "input", "blend", "copy", "zero"], IN_OUT),
     **dict.fromkeys(["lines", "line totals", "line scales"], IN_OUT),
     **dict.fromkeys(["pick", "sample", "audit", "correct"], THIN),

@@ -133,6 +133,32 @@ Test(cuda, prepare_owes_a_factor_unless_its_guess_is_far_off, .fini = fixture_en
   cr_expect(owed_for(device, zeros, faint, 256 * 0.0075) == 1);
 }
 
+/* The second job has one large element, which the sample misses. */
+Test(cuda, prepare_has_the_same_bits_in_one_launch_as_in_three, .fini = fixture_end) {
+  muon_device *device = fixture_device(MUON_DEVICE_CUDA, 1);
+  const matrix inputs[STACKED] = {matrix_gaussian(130, 2001), matrix_gaussian(130, 2001)};
+  AT(inputs[1], 77, 1234) = 1e7;
+  muon_stack x[2];
+  float *owed[2];
+  for (int with_momentum = 0; with_momentum < 2; with_momentum++) {
+    muon_job jobs[STACKED];
+    for (int i = 0; i < STACKED; i++) {
+      jobs[i] = job_for(device, inputs[i], MUON_F32);
+      jobs[i].beta = 0, jobs[i].one_minus_beta = 1;
+      jobs[i].momentum = with_momentum ? momentum_for(device, inputs[i]) : NULL;
+    }
+    muon_work work = work_for(device, 2001);
+    work.jobs = jobs;
+    work.owed = device_memory(device, sizeof(float[STACKED]));
+    x[with_momentum] = stack_new(device, MUON_F16, 130, 2001, false);
+    OK(device->table->algebra->prepare(&work, &x[with_momentum], 256, true));
+    owed[with_momentum] = downloaded(device, work.owed, sizeof(float[STACKED]));
+  }
+  cr_expect(owed[0][0] == owed[1][0] && owed[0][0] != 1 && owed[0][1] == 1 && owed[1][1] == 1);
+  for (int i = 0; i < STACKED; i++)
+    cr_expect(matrix_distance(stack_read(device, &x[0], i), stack_read(device, &x[1], i)) == 0);
+}
+
 static muon_stack square_of(muon_device *device, matrix first, matrix second) {
   const muon_stack stack = stack_new(device, MUON_F32, first.rows, first.rows, false);
   stack_write(device, &stack, 0, first);

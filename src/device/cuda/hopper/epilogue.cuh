@@ -26,13 +26,14 @@ struct patch {
 };
 
 /* The epilogue would otherwise wait for memory. */
-MUON_DEVICE void prefetch_terms(const muon_outputs &outputs, int64_t matrix, const muon_tile &tile,
-                                int group) {
+MUON_DEVICE void prefetch_terms(const tiling &shape, int product, int64_t matrix,
+                                const muon_tile &tile, int group) {
   const int thread = static_cast<int>(threadIdx.x) % WARPGROUP;
   const int row = MUON_PATCH * group + thread / 2;
   if (row >= tile.rows) return;
 #pragma unroll 1
-  for (const muon_epilogue *e = outputs.each; e < outputs.each + outputs.count; e++) {
+  for (int output = product; output < shape.outputs.count; output += shape.products) {
+    const muon_epilogue *e = &shape.outputs.each[output];
 #pragma unroll 1
     for (int i = 0; i < e->term_count; i++) {
       const int line = e->terms[i].stack.type == MUON_F32 ? 32 : 64;
@@ -318,8 +319,8 @@ MUON_DEVICE void report_squares(double *total, float own, int lane) {
 
 /* `sums` are a thread's Count accumulators, and `group` says which 64 rows its warpgroup has. */
 template <int Count>
-MUON_DEVICE void finish_tile(const tiling &shape, int matrix, const muon_tile &tile, int group,
-                             const float *sums, char *staging) {
+MUON_DEVICE void finish_tile(const tiling &shape, int product, int matrix, const muon_tile &tile,
+                             int group, const float *sums, char *staging) {
   /* The shuffle tells the compiler that the lanes agree on every branch below. */
   const int warp = __shfl_sync(0xFFFFFFFFU, 4 * group + static_cast<int>(threadIdx.x) / 32 % 4, 0);
   if (WARP_ROWS * warp >= tile.rows) return;
@@ -329,7 +330,7 @@ MUON_DEVICE void finish_tile(const tiling &shape, int matrix, const muon_tile &t
   float squares = 0;
   staging += 2 * STAGED_BYTES * warp;
 #pragma unroll 1
-  for (int i = 0; i < shape.outputs.count; i++) {
+  for (int i = product; i < shape.outputs.count; i += shape.products) {
     const muon_epilogue &e = shape.outputs.each[i];
     const float owed = e.owed ? e.owed[matrix] : 1;
     const output out = {e, owed, muon_owed_to(&owed, 0, e.owed_power),

@@ -7,13 +7,16 @@
  *
  * No wait is endless. A thread that gives up flags every matrix, and the kernel then runs out. */
 #include "device/cuda/hopper/epilogue.cuh"
+#include "device/cuda/judge.cuh"
+
+#include <cstring>
 
 namespace {
 
 /* A tile, as the thread that drew it tells the others. It has no rows if none was left. */
 struct assignment {
   muon_tile tile;
-  int32_t matrix;
+  int32_t slot; /* twice the matrix, plus 1 in the second product */
 };
 
 constexpr int WIDTH = 256;
@@ -31,15 +34,18 @@ static_assert(SHARED_BYTES <= 227 << 10);
 constexpr uint64_t PATIENCE_CYCLES = 1ULL << 33;
 constexpr uint32_t LONGEST_LOOK_CYCLES = PATIENCE_CYCLES / 128;
 
+/* Each matrix has the tiles of the first product, and then those of the second, if any. */
 struct half_product {
-  CUtensorMap a;
-  CUtensorMap b;
+  CUtensorMap a[2];
+  CUtensorMap b[2];
   tiling shape;
   int32_t width;
   int32_t count;
   int32_t all_tiles;
   unsigned *next_tile;
   int32_t *flags;
+  unsigned *finished_warps;
+  muon_delivery delivery;
 };
 
 /* Both sides count the stages that they have used. */
@@ -77,23 +83,25 @@ MUON_DEVICE void report_stall(const half_product &p) {
 }
 
 MUON_DEVICE void load_tile(const half_product &p, int index, ring &r) {
-  const muon_tile tile = muon_tile_at(p.shape.form, p.width, index % p.shape.tiles);
-  const int matrix = index / p.shape.tiles;
+  const tiling &shape = p.shape;
+  const muon_tile tile = muon_tile_at(shape.form, p.width, index % shape.tiles);
+  const int matrix = index / shape.tiles >> (shape.products - 1);
+  const int product = index / shape.tiles & (shape.products - 1);
   const int panels = A_PANELS + count_panels(tile.cols);
 #pragma unroll 1
   for (int k = tile.first_term; k < tile.first_term + tile.terms; k += MUON_PANEL, r.turn++) {
     r.wait_for(r.emptied(r.turn), r.parity() ^ 1);
     if (r.stalled) return;
-    if (k == tile.first_term) r.next() = {tile, matrix};
+    if (k == tile.first_term) r.next() = {tile, 2 * matrix + product};
     barrier_arrive_expecting(r.filled(r.turn), panels * MUON_PANEL_BYTES);
 #pragma unroll
     for (int i = 0; i < STAGE_BYTES / MUON_PANEL_BYTES; i++) {
       const bool of_a = i < A_PANELS;
-      const bool across = of_a ? p.shape.across_a : p.shape.across_b;
+      const bool across = of_a ? shape.across_a : shape.across_b;
       const int at = (of_a ? tile.row : tile.col - MUON_TILE_ROWS) + i * MUON_PANEL;
       if (i < panels)
-        copy_box(r.panel(i), of_a ? &p.a : &p.b, across ? at : k, across ? k : at, matrix,
-                 r.filled(r.turn));
+        copy_box(r.panel(i), of_a ? &p.a[product] : &p.b[product], across ? at : k, across ? k : at,
+                 matrix, r.filled(r.turn));
     }
   }
 }
@@ -165,7 +173,7 @@ MUON_DEVICE assignment agreed(const assignment &a) {
   const auto all = [](int value) { return __shfl_sync(0xFFFFFFFFU, value, 0); };
   const muon_tile &t = a.tile;
   return {{all(t.row), all(t.rows), all(t.col), all(t.cols), all(t.first_term), all(t.terms)},
-          all(a.matrix)};
+          all(a.slot)};
 }
 
 /* wgmma needs all four warps, so they agree on whether to give up. */
@@ -177,7 +185,7 @@ MUON_DEVICE void consume(const half_product &p, ring &r, int group) {
     const assignment own = r.stalled ? assignment{} : agreed(r.next());
     const muon_tile &tile = own.tile;
     if (tile.rows == 0) return;
-    prefetch_terms(p.shape.outputs, own.matrix, tile, group);
+    prefetch_terms(p.shape, own.slot & 1, own.slot >> 1, tile, group);
     const int cols = muon_warpgroup_cols(p.shape.form, tile, group);
     float sums[WIDTH / 2] = {};
     if (cols > 192)
@@ -188,8 +196,22 @@ MUON_DEVICE void consume(const half_product &p, ring &r, int group) {
       multiply<128>(p.shape, tile, sums, r, group);
     else
       multiply<64>(p.shape, tile, sums, r, group);
-    finish_tile<WIDTH / 2>(p.shape, own.matrix, tile, group, sums, r.shared + STAGING_AT);
+    finish_tile<WIDTH / 2>(p.shape, own.slot & 1, own.slot >> 1, tile, group, sums,
+                           r.shared + STAGING_AT);
   }
+}
+
+/* The last warp to come here sees the squares and the flags of all the others. */
+MUON_DEVICE void judge_if_last(const half_product &p) {
+  const int lane = fresh_lane();
+  const unsigned others = 2 * WARPGROUP / 32 * gridDim.x - 1;
+  __threadfence();
+  __syncwarp();
+  const int last = lane == 0 && atomicInc(p.finished_warps, others) == others;
+  __threadfence();
+  if (!__shfl_sync(0xFFFFFFFFU, last, 0)) return;
+  for (int matrix = lane; matrix < p.count; matrix += 32)
+    judge_matrix(p.delivery, p.shape.squares, p.flags, matrix);
 }
 
 __global__ void __launch_bounds__(3 * WARPGROUP, 1)
@@ -213,6 +235,7 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     grow_registers<232>();
     consume(p, r, group - 1);
     if (r.stalled && threadIdx.x % WARPGROUP == 0) report_stall(p);
+    if (p.shape.squares) judge_if_last(p);
   }
 }
 
@@ -239,23 +262,40 @@ muon_status map_stack(const muon_work *work, const muon_stack &stack, CUtensorMa
 
 } // namespace
 
-muon_status muon_hopper_half_product(const muon_work *work, const muon_product *product,
-                                     double *squares) {
+bool muon_hopper_are_alike(const muon_product both[2]) {
+  const muon_form forms[2] = {muon_form_of(&both[0]), muon_form_of(&both[1])};
+  return memcmp(&forms[0], &forms[1], sizeof forms[0]) == 0 && both[0].a.type == both[1].a.type &&
+         both[0].a.transposed == both[1].a.transposed &&
+         both[0].b.transposed == both[1].b.transposed && both[0].long_sum == both[1].long_sum &&
+         !both[0].twin.d.data && !both[1].twin.d.data;
+}
+
+muon_status muon_hopper_half_products(const muon_work *work, const muon_product *products,
+                                      int32_t count, double *squares) {
   const muon_cuda *cuda = muon_cuda_of(work->device);
   half_product p = {};
-  MUON_TRY(map_stack(work, product->a, &p.a));
-  MUON_TRY(map_stack(work, product->b, &p.b));
   p.width = cuda->tuning.tile_width
                 ? cuda->tuning.tile_width
-                : muon_tile_width(muon_form_of(product), work->count, muon_room_for(work));
-  p.shape = tiling_of(work, product, 1, p.width, squares);
+                : muon_tile_width(muon_form_of(products), count * work->count, muon_room_for(work));
+  for (int32_t i = 0; i < count; i++) {
+    MUON_TRY(map_stack(work, products[i].a, &p.a[i]));
+    MUON_TRY(map_stack(work, products[i].b, &p.b[i]));
+  }
+  p.shape = tiling_of(work, products, 1, p.width, squares);
+  p.shape.products = count;
+  if (count == 2) {
+    const muon_epilogue second = muon_outputs_of(work, &products[1], 1).each[0];
+    p.shape.outputs = {2, {p.shape.outputs.each[0], second}};
+  }
   p.count = static_cast<int32_t>(work->count);
-  p.all_tiles = p.count * p.shape.tiles; /* no GPU has the memory for 2^31 tiles */
+  p.all_tiles = count * p.count * p.shape.tiles; /* no GPU has the memory for 2^31 tiles */
   p.next_tile = &cuda->board->next_tile;
   p.flags = work->flags;
+  p.finished_warps = &cuda->board->finished_warps;
+  p.delivery = products->delivery;
   const int64_t blocks = muon_min(p.all_tiles, cuda->multiprocessors);
   MUON_TRY(
       launch_unlogged(work->device, half_product_kernel, blocks, p, 3 * WARPGROUP, SHARED_BYTES));
-  muon_hopper_log(work, "half_product", product, 1, p.width, squares != nullptr);
+  muon_hopper_log(work, "half_product", products, count, p.width, squares != nullptr);
   return MUON_OK;
 }

@@ -139,12 +139,12 @@ __global__ void __launch_bounds__(THREADS, 1)
   const split_product &p = all.each[second];
   const muon_tile tile =
       muon_tile_at(p.shape.form, WIDTH, second ? index - all.each[0].shape.tiles : index);
-  prefetch_terms(p.shape.outputs, matrix, tile, group);
+  prefetch_terms(p.shape, 0, matrix, tile, group);
   float sums[SUMS] = {};
   with_orientations(p.shape, [&](auto a, auto b) {
     multiply<decltype(a)::value, decltype(b)::value>(p, matrix, tile, group, shared, sums);
   });
-  finish_tile<SUMS>(p.shape, matrix, tile, group, sums, shared + STAGING_AT);
+  finish_tile<SUMS>(p.shape, 0, matrix, tile, group, sums, shared + STAGING_AT);
 }
 
 } // namespace

@@ -20,6 +20,7 @@ struct tiling {
   bool across_a; /* see muon_panel_descriptor() */
   bool across_b;
   bool long_sum;
+  int32_t products; /* 2: the second output is no twin, but that of another product of this form */
 };
 
 static inline tiling tiling_of(const muon_work *work, const muon_product *p, float scale,
@@ -31,7 +32,8 @@ static inline tiling tiling_of(const muon_work *work, const muon_product *p, flo
           muon_tile_count(form, width),
           p->a.transposed,
           !p->b.transposed,
-          p->long_sum};
+          p->long_sum,
+          1};
 }
 
 MUON_DEVICE char *aligned_shared() {
