@@ -197,7 +197,7 @@ static void two_passes(fit *f) {
 
 static void fit_fallback(fit *f) {
   double low = fmin(f->asked.floor, MUON_RATIONAL_LOW), high = 1;
-  const double tolerance = fmin(f->asked.tolerance, MUON_LOW_FLOOR_TOLERANCE) - SINGLE_ROUNDING;
+  const double tolerance = fminf(f->asked.tolerance, MUON_LOW_FLOOR_TOLERANCE) - SINGLE_ROUNDING;
   for (; 1 - low > tolerance && f->steps < MOST_FALLBACK_STEPS; f->steps++) {
     const muon_odd_function step =
         muon_remez(3, 0, fmax(low, STEP_CUSHION * high), STEP_ROOM * high);
