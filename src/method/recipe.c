@@ -113,9 +113,10 @@ muon_status muon_recipe_resolve(const muon_method_options *options, muon_device_
  * matrices there are, and products that take three passes on small tiles. Newton-Schulz in turn
  * waits for one more sum over the long side. The constants are fitted to tests/gpu/predict, for an
  * H100. */
-#define CHAIN_SECONDS_PER_ROW 0.35e-6
-#define EXTRA_FLOPS_PER_CUBE 3
-#define SUM_SECONDS_PER_TERM 4e-9
+#define CHAIN_SECONDS_PER_ROW 0.34e-6
+#define FREE_ROWS 64 /* that take no longer than the launches which the factorization saves */
+#define EXTRA_FLOPS_PER_CUBE 4
+#define SUM_SECONDS_PER_TERM 3e-9
 #define FLOPS_PER_SECOND 500e12
 
 /* Of the same steps as a recipe of gram_rational has for its fallback. */
@@ -138,7 +139,7 @@ muon_method muon_method_for_few(const muon_method_options *options, const muon_r
   const double saved =
       fmin(plain, gram) - EXTRA_FLOPS_PER_CUBE * n * n * n - muon_recipe_flops(resolved).total;
   if ((double)count * saved / FLOPS_PER_SECOND + SUM_SECONDS_PER_TERM * m >=
-      CHAIN_SECONDS_PER_ROW * n)
+      CHAIN_SECONDS_PER_ROW * (n - FREE_ROWS))
     return MUON_METHOD_AUTO;
   return plain < gram ? MUON_METHOD_NEWTON_SCHULZ : MUON_METHOD_GRAM_NS;
 }

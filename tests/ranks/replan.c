@@ -89,10 +89,10 @@ static muon_method method_of(const model *m, const char *name) {
 static void a_parameter_keeps_its_method_until_its_options_change(const test_rig *rig) {
   model *m = model_create(rig);
   if (m->config.device == MUON_DEVICE_CPU) m->config.device = MUON_DEVICE_CHECKING;
-  model_add_chunk(m, (muon_parameter){"w", 2, {72, 6144}}, 0);
+  model_add_chunk(m, (muon_parameter){"w", 2, {72, 832}}, 0);
   OK(model_start(m));
   const muon_method alone = method_of(m, "w");
-  model_add_chunk(m, (muon_parameter){"e", 3, {12, 72, 6144}}, 0);
+  model_add_chunk(m, (muon_parameter){"e", 3, {12, 72, 832}}, 0);
   OK(replan(m));
   EXPECT(method_of(m, "e") != alone, "the count did not matter");
   EXPECT(method_of(m, "w") == alone, "another parameter changed the method");
