@@ -10,6 +10,7 @@
 typedef struct options {
   muon_config config;
   int32_t services;
+  bool cpu_service;
   int32_t threads;
   int32_t trials;
   char **suites;
@@ -41,6 +42,7 @@ static int32_t choose_gpu(const options *o, const muon_world_info *info) {
 static void train(muon_world *world, const options *o) {
   const muon_world_info info = muon_world_describe(world);
   test_rig r = {world, info.rank, info.trainers, info.services, o->config, NULL, o->trials};
+  r.cpu_service = o->cpu_service;
   r.config.resources.gpu = choose_gpu(o, &info);
   muon_device *device = NULL;
   OK(muon_device_open(r.config.device, &r.config.resources, &device));
@@ -69,7 +71,7 @@ static void run_rank(const muon_link *link, void *context) {
   OK(link ? muon_world_create_linked(link, &world_options, &world)
           : muon_world_create(&world_options, &world));
   if (world_options.service) {
-    OK(muon_serve(world, NULL, false));
+    OK(muon_serve(world, NULL, o->cpu_service));
   } else {
     train(world, o);
   }
@@ -87,6 +89,8 @@ static error_t parse(int key, char *value, struct argp_state *state) {
         strcmp(value, "staged") == 0 ? MUON_TRANSPORT_STAGED : MUON_TRANSPORT_AUTO;
   } else if (key == 'g') {
     o->config.share_gpus = true;
+  } else if (key == 'c') {
+    o->cpu_service = true;
   } else if (key == 's') {
     o->services = number;
   } else if (key == 'n') {
@@ -105,6 +109,7 @@ int main(int argc, char **argv) {
       {"transport", 't', "KIND", 0, "auto or staged", 0},
       {"share-gpus", 'g', NULL, 0, "allow several ranks on one GPU", 0},
       {"services", 's', "N", 0, "N of the ranks serve", 0},
+      {"cpu-service", 'c', NULL, 0, "they compute on the CPU, whatever the device", 0},
       {"threads", 'n', "N", 0, "run N ranks as threads instead of under mpirun", 0},
       {"trials", 'r', "N", 0, "of the seeded search", 0},
       {0}};
@@ -113,7 +118,7 @@ int main(int argc, char **argv) {
   int first_suite = 0;
   argp_parse(&argp, argc, argv, 0, &first_suite, &o);
   EXPECT(first_suite < argc,
-         "name a suite: cases, errors, holders, options, property, replan, qk-clip or large");
+         "name a suite: cases, errors, holders, options, property, replan, rules, qk-clip or large");
   o.suites = argv + first_suite;
   if (o.threads > 0) {
     threads_run(o.threads, run_rank, &o);

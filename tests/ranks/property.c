@@ -162,8 +162,9 @@ static void start_sharded(trial *t, muon_status (*start)(model *m)) {
     }
   }
   muon_config *config = &t->sharded->config;
-  config->early = draw(t, 3) == 0;
-  config->mixed = draw(t, 2);
+  /* With the delay, `early` sends the updates ahead too. */
+  config->early = draw(t, 3) < 1 + config->delay;
+  config->mixed = draw(t, 2) && !t->rig->cpu_service;
   config->policy = (muon_policy)draw(t, 4);
   config->workspace_bytes = draw(t, 2) ? 1 << 14 : 0;
   while (start(t->sharded) != MUON_OK) {
@@ -220,6 +221,27 @@ static void draw_gradients(trial *t, int32_t index) {
   free(average);
 }
 
+static void hand_over_most(trial *t) {
+  model *m = t->sharded;
+  uint64_t own = random_next(&t->random) + (uint64_t)t->rig->rank;
+  for (int32_t i = m->count - 1; m->config.early && i >= 0; i--) {
+    const muon_gradient *g = &m->gradients[i];
+    if (g->absent || !g->tensor.data || random_below(&own, 8) == 0) continue;
+    OK(muon_gradient_ready(m->optimizer, i, &g->tensor, NULL));
+  }
+}
+
+/* One trainer calls a step off, whatever has travelled by then. The reference never hears of it. */
+static void skip_step(trial *t) {
+  model *m = t->sharded;
+  for (int32_t i = 0; i < t->count; i++) draw_gradients(t, i);
+  hand_over_most(t);
+  muon_step_args args = model_args(m);
+  args.skip = draw(t, t->rig->trainers) == t->rig->rank;
+  OK(muon_step(m->optimizer, &args, &m->verdict));
+  EXPECT(m->verdict.skipped, "the step was taken");
+}
+
 static void step_both(trial *t) {
   model *m = t->sharded;
   for (int g = 0; g < 2; g++) {
@@ -231,12 +253,7 @@ static void step_both(trial *t) {
   }
   m->loss_scale = t->whole->loss_scale = draw(t, 2) ? 0 : 8;
   for (int32_t i = 0; i < t->count; i++) draw_gradients(t, i);
-  uint64_t own = random_next(&t->random) + (uint64_t)t->rig->rank;
-  for (int32_t i = m->count - 1; m->config.early && i >= 0; i--) {
-    const muon_gradient *g = &m->gradients[i];
-    if (g->absent || !g->tensor.data || random_below(&own, 8) == 0) continue;
-    OK(muon_gradient_ready(m->optimizer, i, &g->tensor, NULL));
-  }
+  hand_over_most(t);
   OK(model_step(m));
   /* The gradients are the caller's again, however slow the transport. */
   for (int32_t i = 0; i < m->count; i++) {
@@ -394,8 +411,18 @@ static muon_status replan(model *m) {
   return muon_optimizer_replan(m->optimizer, &config, m->pieces, m->count, NULL);
 }
 
+/* As a rebalancing does it. */
+static muon_status replan_same_pieces(model *m) {
+  const muon_config config = model_config(m);
+  return muon_optimizer_replan(m->optimizer, &config, NULL, MUON_SAME_PIECES, NULL);
+}
+
 /* Likewise within one optimizer. */
 static void plan_again(trial *t) {
+  if (draw(t, 3) == 0) {
+    start_sharded(t, replan_same_pieces);
+    return;
+  }
   for (drawn *d = t->parameters; d < t->parameters + t->count; d++) draw_placement(t, d);
   start_sharded(t, replan);
 }
@@ -424,6 +451,7 @@ static void run_trial(const test_rig *rig, muon_world *alone, uint64_t seed) {
     if (step == 2 && draw(&t, 2)) change_optimizer(&t);
     if (step == 1 && draw(&t, 2)) save_and_load(&t);
     if (step > 0 && draw(&t, 3) == 0) plan_again(&t);
+    if (draw(&t, 5) == 0) skip_step(&t);
     step_both(&t);
     for (int32_t i = 0; i < t.count; i++) compare(&t, i, step == STEPS - 1);
     if (step >= STEPS - 2 && seed % 2) compare_metrics(&t, step == STEPS - 1);

@@ -12,7 +12,8 @@ typedef struct test_rig {
   int32_t services;
   muon_config config; /* with the device and the transport under test */
   muon_device *device;
-  int32_t trials; /* of a seeded search */
+  int32_t trials;   /* of a seeded search */
+  bool cpu_service; /* the service computes on the CPU, whatever the trainers' device */
 } test_rig;
 
 typedef struct test {
