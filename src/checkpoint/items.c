@@ -121,8 +121,9 @@ static int64_t find_bundle(const muon_layout *layout, const muon_matrix *matrix,
   return matrix->stack_index - first;
 }
 
-muon_status muon_items_add_field(muon_items *items, const muon_state *state, int64_t serial,
-                                 muon_field field, void *data) {
+/* The matrix may extend an item from `first_item` on. */
+static muon_status add_field(muon_items *items, int64_t first_item, const muon_state *state,
+                             int64_t serial, muon_field field, void *data) {
   const muon_layout *layout = &state->plan->layout;
   const muon_matrix *matrix = &layout->matrices[serial];
   const muon_parameter *parameter = &layout->entries[matrix->parameter].parameter;
@@ -136,10 +137,15 @@ muon_status muon_items_add_field(muon_items *items, const muon_state *state, int
 
   /* Only the other fields and blocks of the parameter were added since the matrix before. */
   const int64_t reach = index > 0 ? MUON_FIELD_COUNT * muon_parameter_blocks(parameter) : 0;
-  for (int64_t i = items->count - 1; i >= muon_max(items->count - reach, 0); i--) {
+  for (int64_t i = items->count - 1; i >= muon_max(items->count - reach, first_item); i--) {
     if (strcmp(items->at[i].name, key) == 0 && extend(&items->at[i], &array)) return MUON_OK;
   }
   return add(items, key, &array);
+}
+
+muon_status muon_items_add_field(muon_items *items, const muon_state *state, int64_t serial,
+                                 muon_field field, void *data) {
+  return add_field(items, 0, state, serial, field, data);
 }
 
 /* A patch, as it lies in a holder's memory and in its dense matrix. */
@@ -226,12 +232,15 @@ static bool rows_are_even(const muon_parameter *p, const muon_box *box, const in
   return true;
 }
 
+/* No item spans two pieces. Their memory may be two allocations, and replicas of either must list
+ * the same boxes. */
 muon_status muon_items_add_second_moments(muon_items *items, const muon_state *state,
                                           int64_t piece) {
+  const int64_t first_item = items->count;
   int64_t m = 0;
   for (const int64_t end = muon_state_moment_matrices(state, piece, &m); m < end; m++)
-    MUON_TRY(muon_items_add_field(items, state, m, MUON_FIELD_SECOND_MOMENT,
-                                  muon_state_second_moment(state, piece, m)));
+    MUON_TRY(add_field(items, first_item, state, m, MUON_FIELD_SECOND_MOMENT,
+                       muon_state_second_moment(state, piece, m)));
   return MUON_OK;
 }
 

@@ -159,6 +159,35 @@ static void placements_that_cannot_work_are_refused(const test_rig *rig) {
   model_destroy(m);
 }
 
+/* Rank 0 has both halves of a stack, with their second moments side by side, and the other ranks
+ * have replicas of the second half. */
+static void second_moments_of_neighbouring_pieces_are_saved(const test_rig *rig) {
+  enum { LINES = 8, HALF = 2 * LINES };
+  const int64_t count = 2LL * HALF;
+  buffer moments = buffer_create(rig, MUON_F32, 1, muon_box_whole(1, &count), 0);
+  float saved[2 * HALF], loaded[2 * HALF];
+  for (int i = 0; i < count; i++) saved[i] = (float)(1 + i);
+  buffer_write(rig, &moments, &count, saved);
+  model *m = model_create(rig);
+  m->holders = true;
+  const muon_parameter stack = {"e", 3, {4, LINES, LINES}, .normalize = MUON_NORMALIZE_ROWS};
+  for (int64_t half = rig->rank > 0; half < 2; half++) {
+    const int32_t piece = model_add(m, stack, (muon_box){{2 * half}, {2, LINES, LINES}}, 0);
+    m->pieces[piece].second_moment = (float *)moments.tensor.data + half * HALF;
+  }
+  OK(model_start(m));
+  const folder saves = folder_create(rig);
+  OK(muon_checkpoint_save(m->optimizer, &(muon_save_args){.directory = saves.path}));
+  buffer_write(rig, &moments, &count, NULL);
+  OK(muon_checkpoint_load(m->optimizer, &(muon_load_args){.path = saves.path}));
+  buffer_read(rig, &moments, &count, loaded);
+  for (int i = rig->rank > 0 ? HALF : 0; i < count; i++)
+    EXPECT(loaded[i] == saved[i], "line %d has %g", i, loaded[i]);
+  folder_destroy(rig, &saves);
+  model_destroy(m);
+  buffer_destroy(rig, &moments);
+}
+
 #undef muon_optimizer_create
 static void pieces_of_the_first_version_are_shorter(const test_rig *rig) {
   enum { FIRST_PIECE_BYTES = 288, FIRST_PARAMETER_BYTES = 144 };
@@ -186,5 +215,6 @@ const test holder_tests[] = {TEST(fp16_inputs_do_not_depend_on_the_gradients_sca
                              TEST(replicas_stay_equal_though_their_gradients_differ_by_rounding, 2),
                              TEST(a_gpu_gathers_half_the_bytes_of_fp32_gradients, 2),
                              TEST(placements_that_cannot_work_are_refused, 2),
+                             TEST(second_moments_of_neighbouring_pieces_are_saved, 2),
                              TEST(pieces_of_the_first_version_are_shorter, 1),
                              {0}};
