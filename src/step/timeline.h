@@ -4,6 +4,7 @@
 
 #include "device/device.h"
 
+#include <math.h>
 #include <stdio.h>
 
 #define MUON_PATH_BYTES 1024
@@ -19,11 +20,13 @@ typedef struct muon_timeline {
   double measured_speed; /* over the stated one, as the latest rebalancing found it; 0: 1 */
 } muon_timeline;
 
-/* The speed that plans assume for this rank. */
+/* The speed that plans assume for this rank. The bounds keep every predicted time finite and
+ * positive, which the cutting of rounds relies on. */
 static inline double muon_planned_speed(const muon_timeline *timeline,
                                         const muon_resources *resources) {
-  return (resources->speed > 0 ? resources->speed : 1) *
-         (timeline->measured_speed > 0 ? timeline->measured_speed : 1);
+  const double speed = (resources->speed > 0 ? resources->speed : 1) *
+                       (timeline->measured_speed > 0 ? timeline->measured_speed : 1);
+  return fmin(fmax(speed, 1e-12), 1e12);
 }
 
 /* Ends the current phase and starts the next. */

@@ -1,6 +1,7 @@
 /* The delay, early hand-over, the bf16 wire, stochastic rounding and readable singular values. */
 #include "ranks/rig.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -102,6 +103,24 @@ static void updates_that_travel_during_the_pass_change_no_bit(const test_rig *ri
   buffer_read(rig, &pair[0]->weights[0], pair[0]->pieces[0].parameter.shape, expected);
   EXPECT_WEIGHT(pair[1], 0, expected, 0);
   for (int early = 0; early < 2; early++) model_destroy(pair[early]);
+}
+
+static void no_stated_speed_is_too_extreme_to_plan_with(const test_rig *rig) {
+  static const double speeds[] = {1, 1e-50, DBL_TRUE_MIN, DBL_MAX};
+  float expected[12 * 16 * 40] = {0};
+  float *gradient = random_values(1, sizeof expected / sizeof *expected, MUON_F32);
+  for (size_t i = 0; i < sizeof speeds / sizeof *speeds; i++) {
+    model *m = model_create(rig);
+    model_add_chunk(m, (muon_parameter){"e", 3, {12, 16, 40}}, 0);
+    m->config.resources.speed = speeds[i];
+    OK(model_start(m));
+    model_set_gradient(m, 0, gradient);
+    OK(model_step(m));
+    if (i == 0) buffer_read(rig, &m->weights[0], m->pieces[0].parameter.shape, expected);
+    EXPECT_WEIGHT(m, 0, expected, rig->config.device == MUON_DEVICE_CUDA ? 1e-3 : 0);
+    model_destroy(m);
+  }
+  free(gradient);
 }
 
 static double mean(const float *values, int64_t count) {
@@ -217,6 +236,7 @@ static void a_delayed_update_past_fp16_is_refused(const test_rig *rig) {
 const test option_tests[] = {TEST(one_trainer_can_skip_the_step_with_no_other_arguments, 1),
                              TEST(a_delayed_update_past_fp16_is_refused, 1),
                              TEST(updates_that_travel_during_the_pass_change_no_bit, 1),
+                             TEST(no_stated_speed_is_too_extreme_to_plan_with, 1),
                              TEST(a_delayed_update_lands_with_the_next_step, 1),
                              TEST(a_nan_in_the_last_gradient_handed_over_skips_the_step, 1),
                              TEST(a_gradient_handed_over_is_final, 1),
