@@ -2,6 +2,7 @@
 #include "cli/beside.h"
 
 #include <errno.h>
+#include <omp.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -104,12 +105,13 @@ muon_status muon_beside(char **trainer, int32_t trainer_cores, int32_t *cores) {
   MUON_REQUIRE(index >= 0 && index < ranks && ranks > 1,
                "--beside needs Open MPI's mpirun or srun to start at least two ranks on each node");
   /* OpenMP has then bound this process to one core already, before main(). */
-  MUON_REQUIRE(!getenv("OMP_PROC_BIND") && !getenv("OMP_PLACES"),
-               "--beside divides the node's cores itself; unset OMP_PROC_BIND and OMP_PLACES, or "
+  MUON_REQUIRE(omp_get_proc_bind() == omp_proc_bind_false,
+               "--beside divides the node's cores itself; unset OMP_PROC_BIND, OMP_PLACES and "
+               "GOMP_CPU_AFFINITY, or "
                "set them for the trainer alone, as in: env OMP_PROC_BIND=true TRAINER");
   MUON_TRY(bind_rank(ranks - 1, trainer_cores, index, cores));
   if (index == ranks - 1) return MUON_OK;
-  setenv("MUONSHARD_SERVICES", "1", false); /* a trainer that does not look for it is stopped */
+  setenv("MUONSHARD_SERVICES", "1", true); /* a trainer that does not look for it is stopped */
   execvp(trainer[0], trainer);
   return MUON_FAIL(MUON_ERROR_FILE, "cannot run %s: %s", trainer[0], strerror(errno));
 }

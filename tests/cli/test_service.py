@@ -70,11 +70,19 @@ def test_slurm_adds_a_service_to_the_tasks_and_the_result_stays(slurm, shell, op
         (f"{BESIDE} --serve-option --trainer-cores=1024 train-moe", "leaves none for a service"),
         (f"{BESIDE} ./missing", "cannot run ./missing"),
         (f"OMP_PROC_BIND=true {BESIDE} train-moe", "unset OMP_PROC_BIND"),
+        (f"GOMP_CPU_AFFINITY=0 {BESIDE} train-moe", "GOMP_CPU_AFFINITY"),
         (f"{BESIDE} --services 1 train-moe", "either"),
     ],
 )
 def test_a_mistake_is_named(shell, command, cause):
     assert cause in shell.error(command)
+
+
+@pytest.mark.parametrize("setting", ["OMP_PROC_BIND=false", "MUONSHARD_SERVICES=0"])
+def test_an_inherited_setting_is_no_obstacle(shell, setting):
+    trainer = f"sh -c 'echo $MUONSHARD_SERVICES service; exec {TRAINER}'"
+    printed = shell.output(f"{setting} launch/local-mpirun -n 2 muonshard serve --beside {trainer}")
+    assert printed.startswith("1 service\n")
 
 
 def test_a_gpu_trainer_needs_no_setting_for_a_service_on_the_cpu(shell, monkeypatch):
