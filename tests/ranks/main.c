@@ -117,8 +117,9 @@ int main(int argc, char **argv) {
   options o = {.config.size = sizeof(muon_config), .trials = 40};
   int first_suite = 0;
   argp_parse(&argp, argc, argv, 0, &first_suite, &o);
-  EXPECT(first_suite < argc,
-         "name a suite: cases, errors, holders, options, property, replan, rules, qk-clip or large");
+  EXPECT(
+      first_suite < argc,
+      "name a suite: cases, errors, holders, options, property, replan, rules, qk-clip or large");
   o.suites = argv + first_suite;
   if (o.threads > 0) {
     threads_run(o.threads, run_rank, &o);
