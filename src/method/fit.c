@@ -30,6 +30,10 @@
 /* No interval starts higher. A narrower one would save nothing, and make Remez's equations
  * singular. */
 #define HIGHEST_LOW 0.25
+/* That is for up to two poles. Remez's algorithm diverges where the error would be under about
+ * 5e-5, so each further pole gets an interval that starts at least this many times lower. On such
+ * an interval the error is 1e-4 to 3e-4, which meets any tolerance. */
+#define LOWER_PER_POLE 3
 
 /* Room for fp16's errors in M, past which the polynomial of a finish falls or rises steeply. */
 #define FINISH_HIGH 1.02
@@ -72,7 +76,8 @@ static muon_fraction best_fraction(int32_t poles, double low, double high) {
 
 static muon_fraction fewest_poles(double low, double high, double tolerance) {
   for (int32_t poles = 1;; poles++) {
-    const muon_fraction f = best_fraction(poles, low, high);
+    const double highest = HIGHEST_LOW / pow(LOWER_PER_POLE, fmax(poles - 2, 0));
+    const muon_fraction f = best_fraction(poles, fmin(low, highest), high);
     if (f.tolerance <= tolerance || poles == MUON_MOST_POLES) return f;
   }
 }
@@ -228,6 +233,9 @@ static const fit *fit_for(request asked) {
 muon_status muon_fit_recipe(double floor, float tolerance, muon_recipe *recipe) {
   const fit *f =
       fit_for((request){floor, fminf(tolerance, MOST_TOLERANCE), muon_suits_fp16(recipe)});
+  MUON_REQUIRE(f->tolerance <= tolerance,
+               "no rational form was found for a floor of %g and a tolerance of %g; raise either",
+               floor, tolerance);
   recipe->form = MUON_FORM_FITTED;
   recipe->type = f->type;
   recipe->tolerance = f->tolerance;

@@ -97,7 +97,9 @@ muon_odd_function muon_remez(int32_t powers, int32_t poles, double low, double h
     exchange(errors, e, points, count);
   }
   for (int i = 0; i < powers + poles; i++) f.weights[i] = unknowns[i];
-  for (int at = 0; at < GRID; at++)
-    f.error = fmax(f.error, BETWEEN_POINTS * fabs(muon_odd_value(&f, grid[at]) - 1));
+  for (int at = 0; at < GRID; at++) {
+    const double error = BETWEEN_POINTS * fabs(muon_odd_value(&f, grid[at]) - 1);
+    f.error = fmax(f.error, isnan(error) ? INFINITY : error); /* fmax() would drop a NaN */
+  }
   return f;
 }

@@ -19,7 +19,8 @@ typedef struct muon_odd_function {
 
 double muon_odd_value(const muon_odd_function *f, double x);
 
-/* It runs on the host, in some tens of microseconds. */
+/* It runs on the host, in some tens of microseconds. It diverges on an interval so narrow that the
+ * best error is under about 5e-5, and `error` is then large. */
 muon_odd_function muon_remez(int32_t powers, int32_t poles, double low, double high);
 
 #endif

@@ -62,6 +62,20 @@ Test(floors, every_request_is_met_by_its_form_and_by_its_fallback) {
   }
 }
 
+/* Just under each floor at which one more pole is needed, that pole has the least left to do, and
+ * is hardest to fit. Those stretches are narrow, and so are the steps here. */
+Test(floors, the_tightest_tolerance_is_met_at_every_floor) {
+  for (int step = 0; step < 200; step++) {
+    const muon_method_options options = {.floor = MUON_LEAST_FLOOR * pow(1.05, step),
+                                         .tolerance = MUON_LEAST_TOLERANCE};
+    expect_request_met(MUON_DEVICE_CPU, 100, options);
+    muon_recipe recipe;
+    OK(muon_recipe_resolve(&options, MUON_DEVICE_CPU, 100, 200, &recipe));
+    cr_expect(options.floor < 0.01 || recipe.passes.count == 1, "floor %g takes two passes",
+              options.floor);
+  }
+}
+
 Test(floors, a_request_has_the_same_recipe_whatever_was_resolved_before) {
   muon_recipe first, again;
   const muon_method_options options = {.floor = 3.3e-4};
