@@ -30,7 +30,8 @@ target_sources(test-plan PRIVATE ../src/cli/mesh.c)
 
 # What a processor without AVX-512 runs in place of our own product kernels.
 add_test(NAME device-portable COMMAND test-device --filter "cpu/*product*")
-add_test(NAME method-portable COMMAND test-method --filter "cpu/@(real_momenta*|a_faint*)")
+add_test(NAME method-portable COMMAND test-method --filter
+         "cpu/@(real_momenta|a_faint|degenerate|bits_depend|low_floors|singular_values|a_failed)*")
 set_tests_properties(device-portable method-portable PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2
                      WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} TIMEOUT 300)
 
