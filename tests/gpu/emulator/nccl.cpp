@@ -4,6 +4,7 @@
  */
 #include "emulator.h"
 
+#include <cstddef>
 #include <cstring>
 #include <memory>
 #include <mpi.h>
@@ -96,6 +97,12 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int, ncclUniqueId commId, 
                                     ncclConfig_t *config) {
   EXPECT(strcmp(commId.internal, "id") == 0 && config->blocking == 0);
   EXPECT(config->maxCTAs >= 1 && config->maxCTAs <= 8);
+  /* NCCL refuses another magic number, and reads the members that the size and version announce. */
+  const ncclConfig_t defaults = NCCL_CONFIG_INITIALIZER;
+  EXPECT(config->magic == defaults.magic && config->version == NCCL_VERSION(2, 17, 0));
+  EXPECT(config->size == offsetof(ncclConfig_t, netName) + sizeof config->netName);
+  EXPECT(config->cgaClusterSize == defaults.cgaClusterSize && config->minCTAs == defaults.minCTAs &&
+         config->netName == defaults.netName);
   group_lingers = true;
   *comm = new ncclComm{MPI_COMM_NULL, {}, nullptr, 2};
   MPI_Comm_split(MPI_COMM_WORLD, 0, rank, &(*comm)->ranks);
