@@ -13,6 +13,6 @@ set_property(SOURCE cpu/cholesky.c cpu/factor.c cpu/exact.c TARGET_DIRECTORY muo
 # Instrumenting their unrolled loops takes the compiler minutes. Their tests fill the memory around
 # each operand with NaN instead.
 if(MUONSHARD_SANITIZE)
-  set_property(SOURCE cpu/cholesky.c cpu/direct.c cpu/fixed.c TARGET_DIRECTORY muon_core APPEND
-               PROPERTY COMPILE_OPTIONS -fno-sanitize=all)
+  set_property(SOURCE cpu/cholesky.c cpu/direct.c cpu/fixed.c cpu/inverses.c cpu/thin.c
+               TARGET_DIRECTORY muon_core APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all)
 endif()

@@ -340,8 +340,9 @@ struct muon_algebra {
 
   muon_status (*inverse_cholesky)(const muon_work *work, const muon_leaf *leaf);
 
-  /* NULL, or a faster way than inverse_cholesky and products, for sides up to `leaf`. */
+  /* NULL, or a faster way than inverse_cholesky and products, for sides up to summed_side(). */
   muon_status (*sum_inverses)(const muon_work *work, const muon_inverses *inverses);
+  int64_t (*summed_side)(const muon_device *device);
 
   /* Adds `ratio` times the largest diagonal element to the diagonal. */
   muon_status (*shift)(const muon_work *work, const muon_stack *a, float ratio);

@@ -10,10 +10,10 @@ static void *take_bytes(muon_pool *from, int64_t bytes) {
 }
 
 /* Rows start on cache lines. On the CPU they lie an odd number of lines apart, or a column would
- * fall into a few sets of the cache. */
+ * fall into a few sets of the cache. Short rows have the least padding that a device allows. */
 static int64_t leading_dimension(muon_device_kind device, muon_dtype type, int64_t cols) {
   const int64_t line = 64 / muon_dtype_bytes(type);
-  if (cols <= 64) return muon_round_up(cols, 8);
+  if (cols <= 64) return muon_round_up(cols, device == MUON_DEVICE_CPU && type == MUON_F32 ? 4 : 8);
   return device == MUON_DEVICE_CPU ? (muon_ceil_div(cols, line) | 1) * line
                                    : muon_round_up(cols, 2 * line);
 }
@@ -90,20 +90,26 @@ muon_status muon_frame_take_flags(const muon_frame *frame, int32_t *flags) {
   return device->table->zero(device, frame->work.flags, sizeof *flags);
 }
 
-muon_status muon_multiply(const muon_frame *frame, muon_product product) {
-  product.fixed_point |=
-      frame->fixed_point && (product.a.data == frame->x.data || product.b.data == frame->x.data);
-  if (product.d.transposed) {
-    const muon_product given = product;
-    product.d = muon_transposed(given.d);
-    product.a = muon_transposed(given.b);
-    product.b = muon_transposed(given.a);
-    product.a_bound = given.b_bound;
-    product.b_bound = given.a_bound;
+/* A small matrix would spend as long on copies of its products as on their arithmetic. */
+static muon_status multiply_in_place(const muon_frame *frame, muon_product *p) {
+  p->fixed_point |=
+      frame->fixed_point && (p->a.data == frame->x.data || p->b.data == frame->x.data);
+  if (p->d.transposed) {
+    const muon_stack a = p->a;
+    const float a_bound = p->a_bound;
+    p->d = muon_transposed(p->d);
+    p->a = muon_transposed(p->b);
+    p->b = muon_transposed(a);
+    p->a_bound = p->b_bound;
+    p->b_bound = a_bound;
     for (int i = 0; i < MUON_MAX_TERMS; i++)
-      product.sum.terms[i].stack = muon_transposed(given.sum.terms[i].stack);
+      p->sum.terms[i].stack = muon_transposed(p->sum.terms[i].stack);
   }
-  return muon_frame_algebra(frame)->product(&frame->work, &product);
+  return muon_frame_algebra(frame)->product(&frame->work, p);
+}
+
+muon_status muon_multiply(const muon_frame *frame, muon_product product) {
+  return multiply_in_place(frame, &product);
 }
 
 muon_status muon_multiply_both(const muon_frame *frame, const muon_product both[2]) {
@@ -142,7 +148,7 @@ muon_product muon_gram_product(const muon_frame *frame, muon_stack g, muon_stack
 
 muon_status muon_audited_gram(const muon_frame *frame, muon_stack g) {
   muon_product gram = muon_gram_product(frame, g, frame->x, MUON_FILL_SYMMETRIC);
-  MUON_TRY(muon_multiply(frame, gram));
+  MUON_TRY(multiply_in_place(frame, &gram));
   if (frame->fixed_point) return MUON_OK;
   MUON_TRY(muon_frame_algebra(frame)->audit(&frame->work, &frame->x, &g, gram.alpha));
   if (!frame->redone) return MUON_OK;
@@ -161,12 +167,12 @@ muon_status muon_deliver(const muon_frame *frame, muon_stack q, float q_bound, m
   shape.data = NULL;
   const float most =
       recipe->most_spectral_norm * sqrtf((float)muon_min(recipe->rows, recipe->cols));
-  return muon_multiply(
+  return multiply_in_place(
       frame,
-      (muon_product){shape, 1 / MUON_X_NORM, q, x, muon_times(diagonal / MUON_X_NORM, frame->x),
-                     .a_bound = muon_frame_bound(frame, q_bound),
-                     .b_bound = muon_frame_bound(frame, q_bound ? X_BOUND : 0),
-                     .delivery = {frame->applies ? MUON_TO_WEIGHTS : MUON_TO_UPDATES, recipe->rows,
-                                  recipe->cols, recipe->least_frobenius_norm, most,
-                                  frame->applies || frame->redone ? NULL : frame->pinned_flags}});
+      &(muon_product){shape, 1 / MUON_X_NORM, q, x, muon_times(diagonal / MUON_X_NORM, frame->x),
+                      .a_bound = muon_frame_bound(frame, q_bound),
+                      .b_bound = muon_frame_bound(frame, q_bound ? X_BOUND : 0),
+                      .delivery = {frame->applies ? MUON_TO_WEIGHTS : MUON_TO_UPDATES, recipe->rows,
+                                   recipe->cols, recipe->least_frobenius_norm, most,
+                                   frame->applies || frame->redone ? NULL : frame->pinned_flags}});
 }

@@ -100,13 +100,12 @@ muon_status muon_inverse_cholesky(const muon_frame *frame, muon_inversion v) {
  * large. That is weight / shift for noise in T, and weight / shift^1.5 for noise in G. The norm of
  * all the noise then stays under about a third of the tolerance. */
 static bool bears_fixed_point(const muon_frame *frame, float gain) {
-  return frame->fixed_point && frame->n >= LEAST_FIXED_SIDE &&
-         fabsf(gain) <= 2500 * frame->recipe->tolerance;
+  return frame->fixed_point && fabsf(gain) <= 2500 * frame->recipe->tolerance;
 }
 
 muon_status muon_sum_inverses(const muon_frame *frame, const muon_inverses *v) {
   const muon_algebra *algebra = muon_frame_algebra(frame);
-  if (algebra->sum_inverses && frame->n <= algebra->leaf)
+  if (algebra->sum_inverses && frame->n <= algebra->summed_side(frame->work.device))
     return algebra->sum_inverses(&frame->work, v);
   const muon_stack t = frame->rational.inverse_factor;
   muon_sum sum = {.terms = {{v->slope, v->g}}, .identity = v->constant};

@@ -1,5 +1,5 @@
-/* What the CPU's own product kernels (direct.c and fixed.c) share. They need AVX-512 with VNNI, and
- * other processors multiply with oneDNN instead (product.c).
+/* What the CPU's own kernels (direct.c, fixed.c, thin.c and inverses.c) share. They need AVX-512
+ * with VNNI, and other processors multiply with oneDNN instead (product.c).
  *
  * A kernel holds a block of the result in registers: MUON_BLOCK_ROWS rows of up to
  * MUON_BLOCK_VECTORS vectors. When its terms are summed, muon_block_finish() adds the rest of the

@@ -1,6 +1,6 @@
 /* Inverse Cholesky factors of small matrices: the leaves of method/inverse.c's recursion, and whole
  * sums of inverses for matrices that are no larger than a leaf. At this size LAPACK is several
- * times slower.
+ * times slower. With AVX-512, inverses.c takes the sums instead.
  *
  * Elimination on [a | I] leaves [u | t], where a = u^T u and t a t^T = I. Of row i, only u's
  * columns from i on and t's up to i matter, and they lie side by side: a window of fixed width,
@@ -231,13 +231,25 @@ MUON_VECTORIZED static void sum_lower(const muon_cpu *worker, const muon_inverse
   sum_band(worker, v, 4, q);
 }
 
+int64_t muon_cpu_summed_side(const muon_device *device) {
+  return ((const muon_cpu *)device)->has_kernels ? MUON_INVERSES_SIDE : MUON_CPU_LEAF;
+}
+
+/* As muon_inverses_sum_lower(), on any processor. */
+static bool factor_and_sum(const muon_cpu *worker, const muon_inverses *v, int64_t matrix) {
+#ifdef __x86_64__
+  if (worker->has_kernels) return muon_inverses_sum_lower(worker, v, matrix);
+#endif
+  const bool definite = factor(worker, &v->g, matrix, v->shifts, v->count);
+  sum_lower(worker, v, muon_stack_floats(&v->q, matrix));
+  return definite;
+}
+
 static muon_status sum_inverses(muon_cpu *worker, int64_t matrix, void *context) {
   const leaf_job *job = context;
   const muon_inverses *v = job->inverses;
   const muon_view q = muon_stack_view(&v->q, matrix);
-  if (!factor(worker, &v->g, matrix, v->shifts, v->count))
-    muon_cpu_flag(job->work, matrix, MUON_FLAG_INDEFINITE);
-  sum_lower(worker, v, q.data);
+  if (!factor_and_sum(worker, v, matrix)) muon_cpu_flag(job->work, matrix, MUON_FLAG_INDEFINITE);
   for (int64_t row = LANES; row < v->q.rows; row += LANES)
     muon_mirror(&q, (muon_rectangle){row, 0, muon_min(LANES, v->q.rows - row), row});
   return MUON_OK;

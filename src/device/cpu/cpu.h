@@ -143,7 +143,7 @@ muon_status muon_gemm(muon_cpu *worker, int64_t m, int64_t n, int64_t k, float a
                       const muon_view *a, const muon_view *b, bool adds, float *c, int64_t ldc);
 void muon_matmuls_destroy(struct muon_matmuls *matmuls);
 
-/* ---- product.c, and the kernels of direct.c and fixed.c ---- */
+/* ---- product.c, and the kernels of direct.c, fixed.c and thin.c ---- */
 
 typedef struct muon_span {
   int64_t from;
@@ -207,6 +207,23 @@ int64_t muon_cpu_fixed_point_bytes(const muon_device *device, int64_t side, int6
 /* The same for a plan, which cannot see the processor. It does not read the device. */
 int64_t muon_cpu_most_fixed_point_bytes(const muon_device *device, int64_t side, int64_t length);
 
+#define MUON_THIN_SIDE 8
+
+bool muon_thin_gram_suits(const muon_product *product, const muon_epilogue *out);
+void muon_thin_gram(const muon_product *product, const muon_view *a, const muon_epilogue *out);
+bool muon_thin_product_suits(const muon_product *product, const muon_epilogue *out);
+muon_status muon_thin_product(const muon_work *work, const muon_product *product,
+                              const muon_view *a, const muon_view *b, muon_epilogue *out);
+
+/* ---- inverses.c ---- */
+
+/* Past this side, the recursion gains more from fixed point than it loses on its small products. */
+#define MUON_INVERSES_SIDE INT64_C(160)
+
+/* Writes each row of q up to the end of its diagonal block of 16. Returns whether all pivots were
+ * positive. */
+bool muon_inverses_sum_lower(const muon_cpu *worker, const muon_inverses *inverses, int64_t matrix);
+
 /* ---- tiled.c ---- */
 
 /* Any product of one matrix, by oneDNN. */
@@ -264,6 +281,7 @@ muon_status muon_cpu_combine(const muon_work *work, const muon_stack *d, const m
                              float noise);
 muon_status muon_cpu_inverse_cholesky(const muon_work *work, const muon_leaf *leaf);
 muon_status muon_cpu_sum_inverses(const muon_work *work, const muon_inverses *inverses);
+int64_t muon_cpu_summed_side(const muon_device *device);
 muon_status muon_cpu_shift(const muon_work *work, const muon_stack *a, float ratio);
 muon_status muon_cpu_householder(const muon_work *work, const muon_stack *a);
 muon_status muon_cpu_reseed(const muon_work *work, const muon_stack *v);

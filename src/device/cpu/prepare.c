@@ -74,6 +74,13 @@ static void store(const muon_view *view, muon_rectangle run, const float *values
     muon_run_store(view, run.row + i, run.col, run.cols, values + i * run.cols);
 }
 
+/* Gradients and momenta lie in small pages, at whose ends the processor's prefetcher stops. */
+static void fetch_ahead(const float *run, const float *buffer, int64_t count) {
+  enum { AHEAD = 3 * MUON_RUN, LINE = MUON_LINE_BYTES / sizeof(float) };
+  for (int64_t i = 0; run && run != buffer && i < count; i += LINE)
+    __builtin_prefetch(run + AHEAD + i, 0, 2);
+}
+
 /* Returns whether any g is not zero. */
 static bool visit_run(const pass *p, muon_rectangle run, muon_squares *squares) {
   static const float zeros[MUON_RUN];
@@ -83,6 +90,10 @@ static bool visit_run(const pass *p, muon_rectangle run, muon_squares *squares) 
   const int64_t count = run.rows * run.cols;
   const float *gradient = job->gradient.data ? load(&job->gradient, run, buffers[0]) : zeros;
   float *momentum = kept.data ? (float *)load(&kept, run, buffers[1]) : NULL;
+  if (!p->storing) {
+    fetch_ahead(gradient, buffers[0], count);
+    fetch_ahead(momentum, buffers[1], count);
+  }
   float *x =
       is_one_line(&p->x, run) ? muon_run_target(&p->x, run.row, run.col, buffers[2]) : buffers[2];
   const bool active =

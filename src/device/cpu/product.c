@@ -1,6 +1,7 @@
 /* The CPU's products. Where the processor can run our own kernels, they take the products in fixed
- * point (fixed.c) and most of those in fp32 (direct.c). oneDNN takes the rest (tiled.c). The choice
- * depends on the product's shapes and types, and never on where its result goes. */
+ * point (fixed.c) and most of those in fp32 (direct.c), or thin.c does if a side is very short.
+ * oneDNN takes the rest (tiled.c). The choice depends on the product's shapes and types, and never
+ * on where its result goes. */
 #include "device/cpu/cpu.h"
 
 #ifdef __x86_64__
@@ -96,8 +97,14 @@ static muon_status multiply_matrix(const muon_work *work, int64_t matrix, const 
   job.a = muon_stack_view(&p->a, matrix);
   job.b = muon_stack_view(&p->b, matrix);
   describe_output(work, matrix, p, &job.out);
-  MUON_TRY(fixed ? muon_fixed_product(work, p, &job.a, &job.b, &job.out)
-                 : multiply_direct(work, &job));
+  if (muon_thin_gram_suits(p, &job.out)) {
+    muon_thin_gram(p, &job.a, &job.out);
+  } else if (muon_thin_product_suits(p, &job.out)) {
+    MUON_TRY(muon_thin_product(work, p, &job.a, &job.b, &job.out));
+  } else {
+    MUON_TRY(fixed ? muon_fixed_product(work, p, &job.a, &job.b, &job.out)
+                   : multiply_direct(work, &job));
+  }
   if (job.out.is_update)
     muon_cpu_flag(work, matrix, muon_judge_update(job.out.squares, &p->delivery));
   return MUON_OK;

@@ -173,10 +173,11 @@ ON_EACH_DEVICE(a_long_sum_keeps_small_terms) {
   cr_expect(matrix_distance(stack_read(device, &p.d, 1), expected) < 0.5, "of the small terms' 4");
 }
 
-ON_HOST(cpu, a_sum_of_inverses_matches_float64_at_every_side_of_a_leaf) {
+ON_HOST(cpu, a_sum_of_inverses_matches_float64_from_the_largest_side_down) {
   static const float weights[] = {0.02F, 0.3F, 1.1F}, shifts[] = {0.01F, 0.2F, 0.9F};
   muon_device *device = fixture_device(MUON_DEVICE_CPU, 1);
-  for (int64_t n = 1; n <= device->table->algebra->leaf; n++) {
+  const int64_t largest = device->table->algebra->summed_side(device);
+  for (int64_t n = largest; n > 0; n -= n > device->table->algebra->leaf + 2 ? 19 : 1) {
     random_seed(n);
     const muon_inverses v = {stack_new(device, MUON_F32, n, n, false),
                              stack_new(device, MUON_F32, n, n, false),
@@ -251,6 +252,40 @@ ON_HOST(cpu, products_in_fixed_point_match_float64) {
     fixture_release();
   }
   cr_expect(rounded > 0, "no product ran in fixed point");
+}
+
+/* A tall x has the least padding here, as in a frame, so that several rows share a vector. */
+ON_HOST(cpu, products_with_a_few_long_lines_match_float64) {
+  static const int64_t lengths[] = {9, 38, 4111};
+  muon_device *device = fixture_device(MUON_DEVICE_CPU, 2);
+  for (int seed = 0; seed < 9 * 6; seed++) {
+    random_seed(seed);
+    const int64_t n = 1 + seed / 6, length = lengths[seed % 3];
+    const bool tall = seed % 2;
+    const muon_work work = fixed_point_work(device, n, length);
+    muon_product gram = gram_of(device, n, length, tall);
+    if (tall) gram.a.ld = gram.b.ld = muon_round_up(n, 4);
+    const matrix given = random_operand(&gram.a, MUON_FILL_FULL, 1 / sqrt((double)length));
+    const matrix x = stack_write(device, &gram.a, 0, given);
+    OK(device->table->algebra->product(&work, &gram));
+    const matrix g = matrix_product(x, matrix_transposed(x));
+    cr_assert(matrix_distance(stack_read(device, &gram.d, 0), g) < (n > 8 ? 1e-4 : 1e-7), "seed %d",
+              seed);
+
+    const muon_stack q = stack_new(device, MUON_F32, n, n, random_below(2));
+    const matrix factor = stack_write(device, &q, 0, random_operand(&q, MUON_FILL_FULL, 1));
+    const muon_product p = {
+        stack_new(device, MUON_F32, tall ? length : n, tall ? n : length, false), 0.5F,
+        tall ? gram.b : q, tall ? q : gram.a};
+    OK(device->table->algebra->product(&work, &p));
+    const matrix expected =
+        tall ? matrix_product(matrix_transposed(x), factor) : matrix_product(factor, x);
+    cr_assert(matrix_distance(stack_read(device, &p.d, 0), matrix_scaled(0.5, expected)) < 1e-6,
+              "seed %d", seed);
+    cr_assert(stack_padding_intact(device, &gram.d) && stack_padding_intact(device, &p.d),
+              "seed %d", seed);
+    fixture_release();
+  }
 }
 
 /* Rows come in equal pairs, which take a dot product to the edge of overflow, and whose difference
