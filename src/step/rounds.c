@@ -39,14 +39,12 @@ void muon_rounds_destroy(muon_rounds *rounds) {
 }
 
 /* A direct unit is one patch, whose runs are either a single one or single elements. */
-static muon_view view_in(const muon_box *box, const muon_unit *unit, const muon_tensor *tensor,
+static muon_view view_in(const muon_box *box, const muon_patch *patch, const muon_tensor *tensor,
                          muon_dtype type) {
-  muon_patch patches[MUON_MAX_PATCHES];
-  muon_area_patches(&unit->area, box, patches);
-  muon_walk walk = muon_patch_in_box(patches, box, tensor->strides);
-  if (patches->extent[0] > 1) walk.strides[patches->axis + 1] = walk.strides[0];
+  muon_walk walk = muon_patch_in_box(patch, box, tensor->strides);
+  if (patch->extent[0] > 1) walk.strides[patch->axis + 1] = walk.strides[0];
   return (muon_view){(char *)tensor->data + walk.offset * muon_dtype_bytes(type), type,
-                     walk.strides[patches->dims - 1], walk.strides[patches->dims]};
+                     walk.strides[patch->dims - 1], walk.strides[patch->dims]};
 }
 
 /* Whether cuBLAS can take a weight as the output of the method's last product. */
@@ -56,7 +54,8 @@ static bool fits_cublas(const muon_view *weight, int64_t cols) {
          (uintptr_t)weight->data % 16 == 0;
 }
 
-static void make_direct(const muon_decision *d, const muon_unit *unit, muon_job *job) {
+static void make_direct(const muon_decision *d, const muon_unit *unit, const muon_patch *patch,
+                        muon_job *job) {
   const muon_plan *plan = d->state->plan;
   const muon_local_piece *piece = &plan->pieces[unit->direct_piece];
   const muon_entry *entry = muon_plan_entry(plan, unit->direct_piece);
@@ -64,10 +63,10 @@ static void make_direct(const muon_decision *d, const muon_unit *unit, muon_job 
   const muon_gradient *gradient = &d->pieces[unit->direct_piece].gradient;
   const muon_view zeros = {d->state->queue->tallies + plan->piece_count + 1, MUON_F32, 0, 0};
   job->gradient = gradient->absent ? zeros
-                                   : view_in(&piece->box, unit, &gradient->tensor,
+                                   : view_in(&piece->box, patch, &gradient->tensor,
                                              entry->parameter.gradient_type);
   if (entry->momentum_held) {
-    const muon_view momentum = view_in(&piece->box, unit, &lent->momentum, job->momentum_type);
+    const muon_view momentum = view_in(&piece->box, patch, &lent->momentum, job->momentum_type);
     job->momentum = momentum.data;
     job->momentum_row_stride = momentum.row_stride;
     job->momentum_col_stride = momentum.col_stride;
@@ -77,14 +76,15 @@ static void make_direct(const muon_decision *d, const muon_unit *unit, muon_job 
 /* An update that no other rank and no later step needs can do without the scatter: NorMuon's pass
  * or the method's last product moves the weight, or the method writes it where hyperball wants it.
  */
-static void take_shortcut(const muon_rounds *rounds, int32_t index, const muon_matrix_step *step,
-                          muon_job *job, muon_normalization *normalization) {
+static void take_shortcut(const muon_rounds *rounds, int32_t index, const muon_patch *patch,
+                          const muon_matrix_step *step, muon_job *job,
+                          muon_normalization *normalization) {
   const muon_state *state = rounds->decision->state;
   const muon_unit *unit = &state->plan->matrices.units[index];
   const muon_local_piece *piece = &state->plan->pieces[unit->direct_piece];
   const muon_recipe *recipe = muon_unit_recipe(&state->plan->matrices, unit);
   const muon_view weight =
-      view_in(&piece->box, unit, &state->lent[unit->direct_piece].weight,
+      view_in(&piece->box, patch, &state->lent[unit->direct_piece].weight,
               muon_plan_entry(state->plan, unit->direct_piece)->parameter.weight_type);
   void *held = rounds->workspace->held_updates[unit->direct_piece];
   if (state->plan->delay || piece->shard->holder_count > 1 || step->cautious) return;
@@ -98,7 +98,7 @@ static void take_shortcut(const muon_rounds *rounds, int32_t index, const muon_m
                   fits_cublas(&weight, recipe->cols))
       job->weight = weight;
   } else if (!rounds->recorder->on && (held ? !normalization : weight.type == MUON_F32)) {
-    if (held) job->update = view_in(&piece->box, unit, &(muon_tensor){held}, MUON_F16);
+    if (held) job->update = view_in(&piece->box, patch, &(muon_tensor){held}, MUON_F16);
     if (normalization) normalization->weight = weight;
     rounds->workspace->matrices[index].applied = true;
   }
@@ -139,8 +139,10 @@ static muon_job job_of(const muon_rounds *rounds, int32_t index, muon_round_batc
                                           .decay = job.decay,
                                           .rate = job.rate};
   if (unit->direct_piece >= 0) {
-    make_direct(rounds->decision, unit, &job);
-    take_shortcut(rounds, index, &step, &job, normalization);
+    muon_patch patches[MUON_MAX_PATCHES];
+    muon_area_patches(&unit->area, &state->plan->pieces[unit->direct_piece].box, patches);
+    make_direct(rounds->decision, unit, patches, &job);
+    take_shortcut(rounds, index, patches, &step, &job, normalization);
   } else if (!job.momentum) { /* its holders have sent x */
     job.gradient_scale = 1;
     job.moving = &rounds->workspace->moving[index];
