@@ -9,9 +9,9 @@ note, and runs when the block ends. A signal that has no Python handler is left 
 import _signal  # type: ignore[import-not-found]  # signal's wrappers make a scan 30 times as slow
 import ctypes
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from itertools import compress, count
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from itertools import compress
 from types import FrameType
 from typing import Any
 
@@ -55,11 +55,15 @@ class _Deferral:
             _swap(number, self.handlers[number])
             self.handlers[number](number, frame)
 
-    def install(self) -> None:
-        handlers = list(map(_signal.getsignal, _SIGNALS))
-        for index in compress(count(), map(callable, handlers)):
-            self.handlers[_SIGNALS[index]] = handlers[index]
-            _swap(_SIGNALS[index], self)
+    def __enter__(self) -> None:
+        try:
+            for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
+                self.handlers[number] = _signal.getsignal(number)
+                _swap(number, self)
+            _this_thread.deferral = self
+        except BaseException:
+            self.__exit__()
+            raise
 
     def run_early(self, number: int) -> None:
         frame, self.in_handler = self.pending.pop(number), True
@@ -71,8 +75,10 @@ class _Deferral:
         finally:
             self.in_handler = False
 
-    def finish(self) -> None:
+    def __exit__(self, *_: object) -> None:
         """Puts the handlers back, and runs each that is due, even if an earlier one raises."""
+        _this_thread.deferral = None
+        self.open = False
         for number, handler in self.handlers.items():
             if _signal.getsignal(number) is self:
                 _swap(number, handler)
@@ -99,20 +105,7 @@ def deferred() -> AbstractContextManager[None]:
         raise _Postponed
     if outer or threading.current_thread() is not threading.main_thread():
         return _NOTHING
-    return _outermost()
-
-
-@contextmanager
-def _outermost() -> Iterator[None]:
-    deferral = _Deferral()
-    try:
-        deferral.install()
-        _this_thread.deferral = deferral
-        yield
-    finally:
-        _this_thread.deferral = None
-        deferral.open = False
-        deferral.finish()
+    return _Deferral()
 
 
 def run_due(only_if_insisted: bool = False) -> None:
