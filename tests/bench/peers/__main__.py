@@ -39,11 +39,12 @@ def parse_options() -> argparse.Namespace:
     add("--quick", action="store_true", help="a few shapes; the step suite unless others are named")
     add("--filter", type=re.compile, metavar="REGEX", help="as --quick, on the shapes that match")
     add("--shape", nargs="+", type=shape, metavar="COUNTxROWSxCOLS", help="as --quick, on these")
+    add("--draw", type=int, metavar="SEED", help="as --quick, on shapes drawn at random")
     add("--repeats", type=int, choices=range(1, 100), default=5, metavar="N")
     add("--write", action="store_true", help="update docs/benchmarks.md and its chart")
     options = parser.parse_args()
     possible = [name for name in SUITES if ONLY_ON.get(name, options.device) == options.device]
-    subset = options.quick or options.filter or options.shape
+    subset = options.quick or options.filter or options.shape or options.draw is not None
     options.suites = options.suites or (["step"] if subset else possible)
     if options.peers is None:
         # On the CPU, dion.Muon spends a minute compiling for each few shapes; quack needs a GPU.

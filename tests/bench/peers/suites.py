@@ -15,7 +15,19 @@ import two_ranks
 from report import Target, cell
 from steps import BF16_GRAM, BF16_NS, DION, GRAM, HAS_DION, PEER_NAMES, PEERS, QUACK, STREAMING
 from timing import Row
-from workloads import CPU_CASES, CUDA_CASES, EIGHT, ROOT, SMALL_CASES, TEN, Case
+from workloads import (
+    CPU_CASES,
+    CUDA_CASES,
+    EIGHT,
+    LARGE_FAMILIES,
+    ROOT,
+    SMALL_CASES,
+    SMALL_FAMILIES,
+    TEN,
+    Case,
+    Family,
+    drawn_cases,
+)
 
 # Past this short side, a CPU that multiplies bf16 takes twice as long in fp32 as the other peers.
 LARGEST_FP32_SIDE = 256
@@ -38,10 +50,16 @@ def with_progress(rows: Iterable[Row]) -> list[Row]:
     return finished
 
 
-def chosen_cases(options: Namespace, cpu_cases: list[Case] = CPU_CASES) -> list[Case]:
+def chosen_cases(
+    options: Namespace,
+    cpu_cases: list[Case] = CPU_CASES,
+    families: tuple[Family, ...] = LARGE_FAMILIES,
+) -> list[Case]:
     cases = cpu_cases if options.device == "cpu" else CUDA_CASES
     if options.shape:
         return options.shape
+    if options.draw is not None:
+        return drawn_cases(families, options.draw)
     if options.filter:
         if matches := [case for case in cases if options.filter.search(str(case))]:
             return matches
@@ -126,7 +144,8 @@ def low_rank_suite(options: Namespace) -> Outcome:
 
 
 def small_suite(options: Namespace) -> Outcome:
-    return beside_peers(options, chosen_cases(options, SMALL_CASES), options.inputs, 2, 1.5)
+    cases = chosen_cases(options, SMALL_CASES, SMALL_FAMILIES)
+    return beside_peers(options, cases, options.inputs, 2, 1.5)
 
 
 def floors_suite(options: Namespace) -> Outcome:

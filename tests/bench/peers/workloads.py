@@ -1,6 +1,7 @@
 """Shapes, inputs, and the accuracy band."""
 
 import functools
+import random
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -118,6 +119,42 @@ CUDA_CASES = [
     Case("odd", 128, 1237, 509),
     Case("small", 2000, 64, 192),
 ]
+
+
+@dataclass(frozen=True)
+class Family:
+    """Shapes to draw from. Each quantity is log-uniform, and wide and tall are equally likely."""
+
+    draws: int
+    short_sides: tuple[int, int]
+    multiple: int  # of both sides, as in real models; the peers are slower on odd ones
+    most_aspect: int
+    elements: tuple[int, int] | None  # of a stack, which has two matrices or more; None: it has one
+
+    def draw(self, source: random.Random) -> Case:
+        def between(low: float, high: float) -> float:
+            return low * (high / low) ** source.random()
+
+        def rounded(side: float) -> int:
+            return self.multiple * round(side / self.multiple)
+
+        short = rounded(between(*self.short_sides))
+        long = rounded(between(short, min(self.most_aspect * short, LONGEST_DRAWN_SIDE)))
+        count = (
+            2 * max(1, round(between(*self.elements) / (2 * short * long))) if self.elements else 1
+        )
+        return Case("drawn", count, *((short, long) if source.random() < 0.5 else (long, short)))
+
+
+LONGEST_DRAWN_SIDE = 4096
+LARGE_FAMILIES = (Family(12, (96, 1536), 32, 16, (2**19, 2**23)),)
+SMALL_FAMILIES = (Family(12, (4, 92), 4, 1024, (2**17, 2**21)), Family(4, (16, 256), 8, 4, None))
+
+
+def drawn_cases(families: tuple[Family, ...], seed: int) -> list[Case]:
+    """Python keeps the sequence of random() the same from version to version."""
+    source = random.Random(seed)
+    return [family.draw(source) for family in families for _ in range(family.draws)]
 
 
 @functools.cache
