@@ -53,7 +53,8 @@ static muon_status match_parameter(muon_loading *l, int64_t e) {
   MUON_CHECK(!delayed->waits || l->state->plan->delay, MUON_ERROR_MISMATCH,
              "%s holds a delayed update of '%s', so this optimizer needs `delay` too", path, name);
   MUON_CHECK(delayed->rate == 0 || l->state->plan->look_ahead > 0, MUON_ERROR_MISMATCH,
-             "%s holds a look-ahead of '%s', so this optimizer needs `look_ahead` too", path, name);
+             "%s holds a look-ahead of '%s', so this optimizer needs `look_ahead` too, above 0",
+             path, name);
   const json_t *lines = json_object_get(saved, "normalized");
   l->normalized[e] =
       json_equal(lines, json_object_get(json_object_get(l->parameters, name), "normalized"));

@@ -55,7 +55,7 @@ static const struct argp_option options[] = {
     {"hardware", HARDWARE, "NAME", 0, "h100 (default), h200, b200, a100 or cpu", 0},
     {"workspace", WORKSPACE, "SIZE", 0, "Each rank's cap on scratch memory", 0},
     {"delay", DELAY, NULL, 0, "Apply each update one step late, which takes more state", 0},
-    {NULL, 0, NULL, 0, "A service on the hosts' idle cores:", 1},
+    {NULL, 0, NULL, 0, "A service on the hosts' idle cores:", 2},
     {"host-cores", HOST_CORES, "N", 0, "Cores of the service rank that each node then has", 0},
     {"host-profile", HOST_PROFILE, "FILE", 0, "Their costs, from 'bench --write-profile'", 0},
     {"host-link", HOST_LINK, "SIZE", 0, "Bytes a second between a GPU and its host (50GB)", 0},

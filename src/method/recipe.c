@@ -79,10 +79,12 @@ static muon_status choose_method(const muon_method_options *o, muon_method *meth
   const muon_method_entry *m = muon_methods[*method];
   MUON_REQUIRE(!iterated || m->takes_steps, "%s takes no Newton-Schulz steps or coefficients",
                m->name);
-  MUON_REQUIRE(o->tolerance == 0 || m->takes_tolerance,
-               "%s takes no tolerance; only gram_rational does", m->name);
-  MUON_REQUIRE(o->floor == 0 || m->takes_tolerance, "%s takes no floor; only gram_rational does",
-               m->name);
+  MUON_REQUIRE((o->tolerance == 0 && o->floor == 0) || m->takes_tolerance,
+               "%s%s takes no %s; only gram_rational does", m->name,
+               o->method != MUON_METHOD_AUTO ? ""
+               : iterated                    ? ", which the steps or coefficients select,"
+                                             : ", which the spectral function selects,",
+               o->tolerance != 0 ? "tolerance" : "floor");
   MUON_REQUIRE(!spectral || m->takes_spectral,
                "%s takes no spectral function; only streaming_power does", m->name);
   return MUON_OK;

@@ -38,7 +38,7 @@ SUITES = {
             "floor 2.3e-5": {"floor": 2.3e-5, "tolerance": 0.01},
             "NorMuon": {"normalize": "rows"},
             "cautious decay": {"cautious": True},
-            "hyperball": {"hyperball": True, "lr": 0.02},
+            "hyperball": {"hyperball": True, "lr": 0.01},
             "bf16 momentum": {"momentum_dtype": "bfloat16"},
         },
         [],

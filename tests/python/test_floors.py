@@ -27,7 +27,10 @@ def test_a_floor_lifts_a_direction_that_the_default_leaves_small(floor):
     [
         ({"floor": 1e-5}, "floor is 1e-05"),
         ({"floor": 0}, "floor is 0"),
-        ({"floor": 3.3e-4, "ns_steps": 8}, "gram_ns takes no floor"),
+        (
+            {"floor": 3.3e-4, "ns_steps": 8},
+            "gram_ns, which the steps or coefficients select, takes no floor",
+        ),
         ({"floor": 3.3e-4, "method": "streaming_power"}, "streaming_power takes no floor"),
     ],
 )

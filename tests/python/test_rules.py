@@ -219,9 +219,29 @@ def test_loads_restore_the_rules_or_refuse_others(tmp_path):
     target.load_checkpoint(tmp_path, change_methods=True)
     assert "update_rms/param.0" not in target.metrics()
     assert not target.state_dict()["state"][0]["second_moment"].any()
-    target.load_state_dict(source.state_dict())
-    plain = stepped(cautious=True)
+    with pytest.warns(RuntimeWarning, match="the load replaces (normalize|hyperball)"):
+        target.load_state_dict(source.state_dict())
+    plain, cautious = stepped(), stepped(cautious=True)
+    with pytest.raises(muonshard.Error, match="cautious=None, but"):
+        cautious.load_checkpoint(tmp_path)
+    cautious.load_checkpoint(tmp_path, change_methods=True)
+    assert [cautious.param_groups[0][key] for key in ("cautious", "normalize")] == [True, "rows"]
     plain.load_checkpoint(tmp_path)
     for optimizer in (target, plain):
         assert optimizer.state_dict()["param_groups"] == source.state_dict()["param_groups"]
         same(optimizer.state_dict()["state"], source.state_dict()["state"])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"lr": "3e-4"}, "lr is the text"),
+        ({"state_cap_bytes": "4GiB"}, "state_cap_bytes is the text"),
+        ({"delay": "false"}, "True or False"),
+        ({"delay": True, "hyperball": True}, "set look_ahead to 0"),
+        ({"normalise": "rows"}, r"^Muon\(\) got an unexpected keyword"),
+    ],
+)
+def test_a_mistake_is_named_when_the_optimizer_is_made(options, cause):
+    with pytest.raises((muonshard.ArgumentError, TypeError), match=cause):
+        muonshard.Muon([zeros(2, 2)], **options)

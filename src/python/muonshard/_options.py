@@ -4,6 +4,7 @@ import copy
 import math
 import numbers
 import operator
+import warnings
 from collections.abc import Mapping, Sequence
 from ctypes import c_float, c_int64
 from typing import Any
@@ -58,7 +59,7 @@ def stated(**given: Any) -> Group:
     torch.distributed.checkpoint refuses a save that lacks any key of a group, and saves of version
     0.1.0 lack these.
     """
-    return {key: value for key, value in given.items() if value is not None and value is not False}
+    return {key: value for key, value in given.items() if value is not None}
 
 
 def named(group: Group) -> list[tuple[str, Any]]:
@@ -76,6 +77,9 @@ def _require(name: str, value: Any, below: float = math.inf) -> None:
 
 
 def check_rates(group: Group) -> None:
+    for name in ("lr", "weight_decay", "eps", "momentum"):
+        if isinstance(group[name], str):  # as YAML reads 3e-4
+            raise ArgumentError(f"{name} is the text {group[name]!r}; it must be a number")
     for name in ("lr", "weight_decay", "eps"):
         _require(name, float(group[name]))
     _require("momentum", group["momentum"], 1)
@@ -265,6 +269,14 @@ def check_shape(name: str, param: torch.Tensor, group: Group) -> None:
         )
 
 
+def check_delay(group: Group, looks_ahead: bool) -> None:
+    """The library refuses this too, but only at the first step."""
+    if looks_ahead and group["algorithm"] == "muon" and group.get("hyperball"):
+        raise ArgumentError(
+            "hyperball cannot be used with the delay's look-ahead; set look_ahead to 0"
+        )
+
+
 def check_group(group: Group) -> None:
     """Refuses what can be refused without the other ranks."""
     template_of(group)
@@ -274,6 +286,18 @@ def check_group(group: Group) -> None:
         check_shape(name, param, group)
         if names.setdefault(id(param), name) != name:
             raise ArgumentError(f"{names[id(param)]} and {name} are one tensor; list it once")
+
+
+def other_rules(group: Group, saved: Group) -> list[str]:
+    """The rules that the group states, and that the saved one has otherwise."""
+
+    def value(of: Group, key: str) -> Any:
+        if key in CAUTIOUS:
+            return is_cautious(of)
+        return None if of.get(key) in (False, "none") else of.get(key)
+
+    keys = (*RULES, *CAUTIOUS) if group["algorithm"] == "muon" else CAUTIOUS
+    return [k for k in keys if group.get(k) is not None and value(group, k) != value(saved, k)]
 
 
 def with_saved(group: Group, saved: Group, own: set[str]) -> Group:
@@ -294,5 +318,15 @@ def restored(group: Group, saved: Group) -> Group:
     if "method" not in saved and (is_streaming(group) or _is_rational(group)):
         own |= {"ns_coefficients", "ns_steps"}
     result = with_saved(group, saved, own)
+    lost = other_rules(group, result) + ["floor"] * (
+        group.get("floor") not in (None, result.get("floor"))
+    )
+    for key in lost:
+        warnings.warn(
+            f"the load replaces {key}={group[key]!r} by the saved {result.get(key)!r}; to change "
+            "it, set it in param_groups after the load",
+            RuntimeWarning,
+            stacklevel=1,
+        )
     check_group(result)
     return result

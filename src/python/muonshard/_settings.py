@@ -41,6 +41,21 @@ class Settings:
         self.layouts = Selector(self.layouts)
         choice("gradients", self.gradients, ("reduced", "partial"))
         choice("momentum_on", self.momentum_on, ("auto", "holders", "owners"))
+        for name in ("share_gpus", "bf16_wire", "mixed", "early", "delay"):
+            if getattr(self, name) not in (None, False, True):
+                raise ArgumentError(f"{name} is {getattr(self, name)!r}; it must be True or False")
+        for name in (
+            "max_grad_norm",
+            "seed",
+            "threads",
+            "workspace_bytes",
+            "state_cap_bytes",
+            "speed",
+        ):
+            if isinstance(getattr(self, name), str):
+                raise ArgumentError(
+                    f"{name} is the text {getattr(self, name)!r}; it must be a number"
+                )
         if self.max_grad_norm is not None and not self.max_grad_norm > 0:
             raise ArgumentError(f"max_grad_norm is {self.max_grad_norm}; it must be positive")
         if self.momentum_dtype not in (torch.float32, torch.bfloat16):

@@ -79,8 +79,8 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
         spectral_argument: float | None = None,
         normalize: str | None = None,
         normalize_beta: float | None = None,
-        cautious: bool = False,
-        hyperball: bool = False,
+        cautious: bool | None = None,
+        hyperball: bool | None = None,
         update_rms: float | None = None,
         momentum_on: str = "auto",
         momentum_dtype: torch.dtype = torch.float32,
@@ -173,6 +173,8 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
         keys.check_read(self.param_groups, self.param_groups, self.defaults)
         self._built = True
 
+    __init__.__qualname__ = "Muon"  # for the error about a misspelled keyword
+
     def _start(self) -> None:
         Joinable.__init__(self)
         self._built = True
@@ -233,6 +235,7 @@ class Stepper(torch.optim.Optimizer, Joinable, scaler.Scaled):
             super().add_param_group(group)
             options.check_group(group)
             options.check_maximize(group, self._settings.early)
+            options.check_delay(group, self._settings.looks_ahead)
             if self._built:
                 keys.check_read([group], self.param_groups, self.defaults)
         except Exception:

@@ -13,8 +13,6 @@ from .plain import equal
 
 _MOST_NAMED = 12
 _DEFAULT_NAME = re.compile(r"param\.\d+")
-# What `change_methods` lets an optimizer keep.
-_CHOSEN = (*METHOD, *RULES)
 # The values of each option of a method that ask for nothing in particular.
 _UNSTATED: dict[str, tuple[Any, ...]] = {"ns_steps": (None, 5), "spectral": ("sign",)}
 
@@ -61,26 +59,28 @@ def _conflicts(saved: dict[str, Group], ignored: Iterable[str]) -> dict[str, str
     }
 
 
+def _other_choice(path: str, name: str, key: str, group: Group, saved: Group) -> Error:
+    return Error(
+        f"{path} trained {name} with {key}={saved.get(key)!r}, but this optimizer has "
+        f"{key}={group[key]!r}; ask for the saved method, or set change_methods",
+        "mismatch",
+    )
+
+
 def _saved_method(path: str, name: str, group: Group, saved: Group) -> Group:
     """The options that make a group use the saved method. It must not have asked for another."""
     asked = {
         key: group[key]
-        for key in _CHOSEN
-        if not any(
-            equal(group.get(key), value) for value in _UNSTATED.get(key, (None, "auto", False))
-        )
+        for key in METHOD
+        if not any(equal(group.get(key), value) for value in _UNSTATED.get(key, (None, "auto")))
     }
     if options.is_streaming(saved) and not options.is_streaming(group):
         asked["method"] = group["method"]
     for key, value in asked.items():
         # What auto stood for is known to the library, which compares it.
         if not equal(value, saved.get(key)) and (key, saved.get(key)) != ("method", "auto"):
-            raise Error(
-                f"{path} trained {name} with {key}={saved.get(key)!r}, but this optimizer has "
-                f"{key}={value!r}; ask for the saved method, or set change_methods",
-                "mismatch",
-            )
-    return {key: saved[key] for key in _CHOSEN if key in saved} | asked
+            raise _other_choice(path, name, key, group, saved)
+    return {key: saved[key] for key in METHOD if key in saved} | asked
 
 
 def group_from_checkpoint(
@@ -106,18 +106,22 @@ def group_from_checkpoint(
         return group
     own = set(GEOMETRY)
     if group["algorithm"] == "adamw":
-        own |= {*_CHOSEN, "adjust_lr_fn"}
+        own |= {*METHOD, *RULES, "adjust_lr_fn"}
     elif change_methods:
-        own |= set(_CHOSEN)
+        own |= set(METHOD)
+    name, theirs = next(iter(fitting.items()))
+    for key in options.other_rules(group, theirs):
+        if not change_methods:
+            raise _other_choice(path, name, key, group, theirs)
+        own.add(key)
     for key, conflict in _conflicts(fitting, own).items():
         differences.add(conflict)
         own.add(key)
-    name, theirs = next(iter(fitting.items()))
     result = options.with_saved(group, theirs, own)
-    if own.isdisjoint(_CHOSEN):
+    if own.isdisjoint(METHOD):
         result |= _saved_method(path, name, group, theirs)
     else:
-        result |= {key: group[key] for key in _CHOSEN if key in group}
+        result |= {key: group[key] for key in METHOD if key in group}
     options.check_group(result)
     return result
 

@@ -101,6 +101,10 @@ class ModelState:
 
     def __init__(self, engine: Engine, layouts: Layouts, model: nn.Module | None) -> None:
         given = model is not None
+        if given and not hasattr(model, "state_dict"):
+            raise ArgumentError(
+                f"model is a {type(model).__name__}; pass your own values as extra="
+            )
         model = nn.Module() if model is None else model
         self._module = unwrapped(model)
         self._dict = self._module.state_dict(keep_vars=True)
