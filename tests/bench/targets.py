@@ -138,13 +138,13 @@ def planner():
 
 def waits():
     """Simulated step time over the bound without waits, for H100s on 512 to 4,096 ranks"""
-    layouts = [  # the last three keep the links full, and have no target
+    layouts = [
         ("--pp 16 --ep 16", (512, 1024, 2048, 4096), 1.05),
         ("--pp 16 --ep 64", (1024, 2048, 4096), 1.05),
         ("--pp 8 --ep 64", (512, 1024, 2048), 1.05),
-        ("--pp 16 --ep 64 --fsdp 64", (2048, 4096), None),
-        ("--pp 8 --ep 64", (4096,), None),
-        ("--ep 64", (512, 4096), None),
+        ("--pp 16 --ep 64 --fsdp 64", (2048, 4096), 1.05),
+        ("--pp 8 --ep 64", (4096,), 1.05),
+        ("--ep 64", (512, 4096), 1.05),
     ]
     for model in ("kimi-k2", "deepseek-v3"):
         for layout, counts, most in layouts:
