@@ -153,7 +153,7 @@ static void fill_queues(muon_backlog *b, const int32_t *owners) {
   const muon_problem *problem = b->problem;
   const muon_layout *layout = problem->args.layout;
   const muon_route *route = b->own.route;
-  double longest = 0;
+  double longest = 0, gathered_bytes = 0, exchanged = 0;
   for (int32_t m = 0, unit = 0; m < layout->matrix_count; m++) {
     muon_queued *matrix = b->ranks[owners[m]].start[MUON_QUEUES]++;
     *matrix = describe(b, problem->matrix_classes[m], owners[m]);
@@ -165,6 +165,8 @@ static void fill_queues(muon_backlog *b, const int32_t *owners) {
     matrix->queue = matrix->direct && matrix->wire_seconds == 0 ? MUON_LOCAL : MUON_SMALL;
     if (matrix->queue == MUON_SMALL) {
       longest = muon_larger(longest, matrix->seconds);
+      gathered_bytes += matrix->wire_bytes;
+      exchanged++;
       continue;
     }
     const muon_fixed_work *work = &problem->fixed_work[owners[m]];
@@ -174,7 +176,10 @@ static void fill_queues(muon_backlog *b, const int32_t *owners) {
   }
   for (muon_queued *m = b->matrices;
        !b->problem->args.early && m < b->matrices + layout->matrix_count; m++) {
-    if (m->queue == MUON_SMALL && 3 * m->seconds >= longest) m->queue = MUON_LARGE;
+    if (m->queue == MUON_LOCAL) continue;
+    if (problem->args.profile->overlap > 0 && m->wire_bytes * exchanged > gathered_bytes)
+      m->queue = MUON_BULKY;
+    if (3 * m->seconds >= longest) m->queue = MUON_LARGE;
   }
 }
 

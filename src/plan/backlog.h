@@ -1,9 +1,10 @@
 /* Every owner's matrices, queued to be cut into rounds that fit its workspace. simulate.c says when
  * to cut a round and how long it should be; this says what fits.
  *
- * An owner has three queues. A local matrix is whole on its only holder, which owns it, so it can
+ * An owner has four queues. A local matrix is whole on its only holder, which owns it, so it can
  * be done at any time. The others are exchanged: they have something to gather or to scatter. Those
- * of them that take at least a third as long as the longest are large, and the rest are small. */
+ * of them that take at least a third as long as the longest are large. Where transfers run
+ * beside arithmetic, those with more to gather than the mean are bulky. The rest are small. */
 #ifndef MUON_BACKLOG_H
 #define MUON_BACKLOG_H
 
@@ -45,7 +46,7 @@ typedef struct muon_queued {
   int8_t queue;
 } muon_queued;
 
-enum { MUON_LARGE, MUON_SMALL, MUON_LOCAL, MUON_QUEUES };
+enum { MUON_LARGE, MUON_BULKY, MUON_SMALL, MUON_LOCAL, MUON_QUEUES };
 
 /* One owner's queues, the costliest matrix first. Queue q runs from start[q] to start[q + 1]. */
 typedef struct muon_queues {

@@ -13,6 +13,7 @@
 #define LEAST_GAIN 0.003 /* of the step, for which a later trial is preferred */
 #define NEAR_BOUND 1.01  /* no trial follows such a one */
 #define MOST_LEAD 2
+#define FEW_WAVES 4     /* of more, the first and the last weigh little */
 #define MOST_FAILURES 3 /* numbers of waves in a row that gain nothing */
 #define EARLY_WAVES 4   /* at least, so that some can leave while the backward pass goes on */
 /* Ranks times transfers. No trial starts once they have taken this many, in about 0.1 s. */
@@ -327,12 +328,51 @@ static bool is_settled(const simulator *s) {
   return s->effort > MOST_EFFORT || s->best->seconds <= NEAR_BOUND * s->best->bound_seconds;
 }
 
-static muon_status try_cut(simulator *s, int32_t parts, int32_t lead, double *seconds) {
-  MUON_TRY(muon_waves_cut(&s->waves, parts, lead));
+static muon_status try_shape(simulator *s, const muon_wave_shape *shape, double *seconds) {
+  MUON_TRY(muon_waves_cut(&s->waves, shape));
   run_step(s);
   s->effort += s->problem->args.layout->matrix_count / 8;
   *seconds = slowest(s);
   if (*seconds < s->best->seconds * (1 - LEAST_GAIN)) keep(s, *seconds);
+  return MUON_OK;
+}
+
+static muon_status try_cut(simulator *s, int32_t parts, int32_t lead, double *seconds) {
+  const muon_quota part = {s->waves.whole.seconds / parts, s->waves.whole.wire_seconds / parts};
+  return try_shape(s, &(muon_wave_shape){lead, part, part}, seconds);
+}
+
+/* Whether the links set the pace of a few waves, and would stand still for a large matrix. */
+static bool suits_uneven_waves(const simulator *s) {
+  const muon_assign_args *args = &s->problem->args;
+  return !args->delay && !args->early && s->waves.model.stall_seconds > 0 &&
+         s->waves.count <= FEW_WAVES && 2 * s->waves.whole.wire_seconds > s->best->bound_seconds;
+}
+
+/* Starts with a lead that keeps the links busy while the largest matrix's owner posts it and then
+ * computes, and with the rest in as few waves as fit. Repeats each change while it helps. */
+static muon_status try_uneven_waves(simulator *s) {
+  static const struct {
+    double lead_factor, later_factor;
+    bool short_tail;
+  } changes[] = {{1.25, 1}, {0.6, 1}, {1, 0.25}, {1, 1, true}, {0.9, 1}};
+  const double lead_seconds = s->waves.model.stall_seconds / s->problem->args.profile->overlap;
+  muon_wave_shape best = {
+      1, {INFINITY, lead_seconds}, {INFINITY, s->waves.whole.wire_seconds}, .peers_only = true};
+  double shortest;
+  MUON_TRY(try_shape(s, &best, &shortest));
+  for (size_t i = 0; i < sizeof changes / sizeof *changes && !is_settled(s);) {
+    muon_wave_shape shape = best;
+    shape.lead_quota.wire_seconds *= changes[i].lead_factor;
+    shape.quota.wire_seconds *= changes[i].later_factor;
+    shape.short_tail |= changes[i].short_tail;
+    double seconds;
+    MUON_TRY(try_shape(s, &shape, &seconds));
+    if (changes[i].short_tail || seconds >= shortest * (1 - LEAST_GAIN)) i++;
+    if (seconds >= shortest) continue;
+    shortest = seconds;
+    best = shape;
+  }
   return MUON_OK;
 }
 
@@ -357,8 +397,7 @@ static muon_status try_leads(simulator *s, int32_t parts, int32_t *lead) {
 static int32_t cut_by_memory(simulator *s) {
   muon_backlog_rewind(&s->backlog);
   start_step(s);
-  fill(s, MUON_LARGE, NULL);
-  fill(s, MUON_SMALL, NULL);
+  for (int queue = 0; queue < MUON_LOCAL; queue++) fill(s, queue, NULL);
   const int32_t waves = s->round;
   fill(s, MUON_LOCAL, NULL);
   for (int32_t rank = 0; rank < s->ranks; rank++) {
@@ -381,6 +420,7 @@ static muon_status search(simulator *s) {
   MUON_TRY(try_cut(s, parts, lead, &seconds));
   if (s->waves.count == 0) return MUON_OK;
   const int32_t fewest = s->waves.count;
+  if (suits_uneven_waves(s) && !is_settled(s)) MUON_TRY(try_uneven_waves(s));
   filling best = s->filling;
   while (has_local && ++s->filling < FILLINGS && s->effort < MOST_EFFORT / 2) {
     const double before = s->best->seconds;

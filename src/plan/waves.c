@@ -15,6 +15,7 @@ muon_status muon_waves_create(muon_backlog *backlog, const muon_rank_cost *costs
   const muon_problem *problem = backlog->problem;
   *w = (muon_waves){backlog};
   MUON_NEW(w->costs, problem->args.member_count);
+  MUON_NEW(w->quotas, problem->args.member_count);
   MUON_NEW(w->class_counts, problem->class_ids.count);
   MUON_NEW(w->lent_seconds, problem->args.member_count);
   for (int32_t rank = 0; rank < problem->args.member_count; rank++) {
@@ -29,8 +30,8 @@ muon_status muon_waves_create(muon_backlog *backlog, const muon_rank_cost *costs
 
 void muon_waves_destroy(muon_waves *w) {
   muon_cost_model_destroy(&w->model);
-  void *arrays[] = {w->waves.data, w->runs.data,    w->loads.data,
-                    w->costs,      w->class_counts, w->lent_seconds};
+  void *arrays[] = {w->waves.data, w->runs.data,    w->loads.data,  w->costs,
+                    w->quotas,     w->class_counts, w->lent_seconds};
   for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) free(arrays[i]);
 }
 
@@ -41,12 +42,16 @@ typedef struct share {
   int32_t latest_class;
 } share;
 
+static bool is_due(const muon_waves *w, const muon_queues *queues, int queue) {
+  return queues->start[queue + 1] - queues->next[queue] > (w->keeps_tail && queue == MUON_SMALL);
+}
+
 /* A matrix joins if half of it is within the quota: that of its owner, and that of its holder if it
  * has only one, since many owners may take from the same. */
 static muon_status take(muon_waves *w, int queue, muon_quota quota, share *own) {
   const muon_problem *problem = w->backlog->problem;
   muon_queues *queues = &w->backlog->ranks[own->round.rank];
-  for (; muon_queues_have(queues, queue); queues->next[queue]++) {
+  for (; is_due(w, queues, queue); queues->next[queue]++) {
     muon_queued *matrix = queues->next[queue];
     const muon_sharding *sharding = muon_class_sharding(problem, matrix->class_id);
     double *lent = sharding->overlap_count == 1
@@ -104,35 +109,55 @@ static muon_status price(muon_waves *w, muon_wave *wave) {
   return MUON_OK;
 }
 
-/* Raises the quota to the largest matrix that is due, since all ranks wait for that one anyway.
- * Returns whether there is any. */
-static bool fit_largest(const muon_backlog *backlog, int first_queue, muon_quota *quota) {
+static void raise_holders(muon_waves *w, const muon_queued *matrix) {
+  const muon_sharding *sharding = muon_class_sharding(w->backlog->problem, matrix->class_id);
+  const muon_rank_overlap *holders = muon_sharding_overlaps(w->backlog->problem, sharding);
+  for (const muon_rank_overlap *h = holders; h < holders + sharding->overlap_count; h++)
+    w->quotas[h->rank] = at_least(w->quotas[h->rank], matrix->seconds, matrix->wire_seconds);
+}
+
+/* Sets the ranks' quotas, raised to the largest matrix that is due, since they wait for that one
+ * anyway. Returns whether there is any. */
+static bool set_quotas(muon_waves *w, const muon_wave_shape *shape, bool leads) {
+  const int32_t ranks = w->backlog->problem->args.member_count;
+  const muon_quota asked = leads ? shape->lead_quota : shape->quota;
+  muon_quota largest = asked;
   bool any = false;
-  for (int32_t rank = 0; rank < backlog->problem->args.member_count; rank++) {
-    const muon_queues *queues = &backlog->ranks[rank];
-    for (int queue = first_queue; queue < MUON_LOCAL; queue++) {
-      if (!muon_queues_have(queues, queue)) continue;
-      *quota = at_least(*quota, queues->next[queue]->seconds, queues->next[queue]->wire_seconds);
+  for (int32_t rank = 0; rank < ranks; rank++) w->quotas[rank] = asked;
+  for (int32_t rank = 0; rank < ranks; rank++) {
+    const muon_queues *queues = &w->backlog->ranks[rank];
+    for (int queue = leads ? MUON_SMALL : MUON_LARGE; queue < MUON_LOCAL; queue++) {
+      if (!is_due(w, queues, queue)) continue;
+      const muon_queued *next = queues->next[queue];
       any = true;
+      largest = at_least(largest, next->seconds, next->wire_seconds);
+      w->quotas[rank] = at_least(w->quotas[rank], next->seconds, next->wire_seconds);
+      if (shape->peers_only && queue != MUON_SMALL && next->wire_seconds > asked.wire_seconds)
+        raise_holders(w, next);
     }
   }
+  for (int32_t rank = 0; !shape->peers_only && rank < ranks; rank++) w->quotas[rank] = largest;
   return any;
 }
 
-muon_status muon_waves_cut(muon_waves *w, int32_t parts, int32_t lead) {
+muon_status muon_waves_cut(muon_waves *w, const muon_wave_shape *shape) {
   const int32_t ranks = w->backlog->problem->args.member_count;
   muon_backlog_rewind(w->backlog);
   w->waves.size = w->runs.size = w->loads.size = 0;
+  w->keeps_tail = shape->short_tail;
   for (w->count = 0;; w->count++) {
     muon_wave wave = {w->runs.size / (int64_t)sizeof(muon_change), .slices = {1, 1}};
-    muon_quota quota = {w->whole.seconds / parts, w->whole.wire_seconds / parts};
-    const bool leads = w->count < lead && fit_largest(w->backlog, MUON_SMALL, &quota);
-    const bool any = leads || fit_largest(w->backlog, MUON_LARGE, &quota);
+    const bool leads = w->count < shape->lead && set_quotas(w, shape, true);
+    bool any = leads || set_quotas(w, shape, false);
+    if (!any && w->keeps_tail) {
+      w->keeps_tail = false;
+      any = set_quotas(w, shape, false);
+    }
     memset(w->lent_seconds, 0, (size_t)ranks * sizeof *w->lent_seconds);
     for (int32_t rank = 0; any && rank < ranks; rank++) {
       share own = {muon_round_open(w->backlog, rank), .latest_class = -1};
-      if (!leads) MUON_TRY(take(w, MUON_LARGE, quota, &own));
-      MUON_TRY(take(w, MUON_SMALL, quota, &own));
+      for (int queue = leads ? MUON_SMALL : MUON_LARGE; queue < MUON_LOCAL; queue++)
+        MUON_TRY(take(w, queue, w->quotas[rank], &own));
     }
     if (any) MUON_TRY(price(w, &wave));
     MUON_TRY(muon_bytes_append(&w->waves, &wave, sizeof wave));

@@ -23,6 +23,16 @@ typedef struct muon_quota {
   double wire_seconds;
 } muon_quota;
 
+/* One way to cut. The first waves are the lead: they have only small matrices, whose updates can
+ * then travel while the large ones are computed. */
+typedef struct muon_wave_shape {
+  int32_t lead;
+  muon_quota lead_quota;
+  muon_quota quota; /* of the later waves */
+  bool peers_only;  /* a matrix past the quota raises it for its owner and holders, not for all */
+  bool short_tail;  /* each owner keeps one small matrix for a last wave, which is soon applied */
+} muon_wave_shape;
+
 typedef struct muon_waves {
   muon_backlog *backlog;
   int32_t count;
@@ -34,6 +44,8 @@ typedef struct muon_waves {
   /* Scratch, for the wave that is being cut: */
   muon_cost_model model;
   muon_rank_cost *costs;
+  bool keeps_tail;
+  muon_quota *quotas; /* of each rank */
   int64_t *class_counts;
   double *lent_seconds; /* of each rank's link, for matrices that it alone holds and others own */
 } muon_waves;
@@ -43,10 +55,9 @@ muon_status muon_waves_create(muon_backlog *backlog, const muon_rank_cost *costs
                               muon_waves *waves);
 void muon_waves_destroy(muon_waves *waves);
 
-/* Rewinds the backlog, and gives each exchanged matrix its wave: one of about `parts`, or of more
- * if memory demands. Large matrices stay out of the first `lead` waves, whose updates can then
- * travel while those are computed. */
-muon_status muon_waves_cut(muon_waves *waves, int32_t parts, int32_t lead);
+/* Rewinds the backlog, and gives each exchanged matrix its wave. A wave stays below its quota if
+ * memory demands, and exceeds it for a matrix that is larger. */
+muon_status muon_waves_cut(muon_waves *waves, const muon_wave_shape *shape);
 
 static inline const muon_wave *muon_wave_at(const muon_waves *waves, int32_t index) {
   return (const muon_wave *)waves->waves.data + index;

@@ -95,3 +95,25 @@ Test(rounds, a_rank_of_half_the_speed_gets_nearly_the_best_split) {
                   trial, seconds, best);
   }
 }
+
+/* Every rank holds all experts, so these have only updates to send. The others are sharded. */
+Test(rounds, updates_travel_while_a_large_matrix_is_computed) {
+  enum { EXPERTS = 320, SHARDED = 5 };
+  cluster_start(&c, 16, 0, 1);
+  for (int32_t group = 0; group < 4; group++) {
+    cluster_add(&c, EXPERTS / 4, EXPERT, 0, 1, 4 * group, 4);
+    cluster_hold_momentum(&c);
+  }
+  cluster_add(&c, 1, 7168, 16384, 1, 16, 0, 16);
+  cluster_add(&c, SHARDED - 1, 1536, 24576, 1, 16, 0, 16);
+  simulate();
+  const int32_t *rounds = plan.simulation.matrix_rounds, large = rounds[EXPERTS];
+  int32_t before = 0, after = 0;
+  for (int32_t m = 0; m < EXPERTS; m++) {
+    before += rounds[m] < large;
+    after += rounds[m] > large;
+  }
+  cr_expect(before > 0 && after > 0, "%d before, %d after", before, after);
+  for (int32_t m = EXPERTS; m < EXPERTS + SHARDED; m++)
+    cr_expect_geq(rounds[m], large, "the first updates wait for the gather of matrix %d", m);
+}
