@@ -39,7 +39,12 @@ class Fused(nn.Linear):
     def _join(self, entries, prefix, *_):
         if prefix + "left" in entries:
             halves = entries.pop(prefix + "left"), entries.pop(prefix + "right")
-            entries[prefix + "weight"] = torch.cat(halves, dim=1)
+            weight = torch.cat(halves, dim=1)
+            if isinstance(
+                weight, DTensor
+            ):  # PyTorch 2.16 replicates one with fewer rows than ranks
+                weight = weight.redistribute(placements=self.weight.placements)
+            entries[prefix + "weight"] = weight
 
 
 def advance(model, optimizer, index):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor, Replicate, Shard, debug, distribute_tensor
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
@@ -22,6 +23,7 @@ from sweep.zoo import without_torchtitans_extras
 from .common import RATE, STEPS, assert_in_place, run_page, weights_of
 
 WIDTH, LENGTH = 32, 16
+FSDP_READS_ANNOTATIONS = hasattr(FSDPParam, "_resolve_spmd_types_for_storage")
 
 
 def older_policy(param_dtype_override_fn, **options):
@@ -77,7 +79,6 @@ def model_config(parallelism):
 
 def make_dtensors(model, dense, sparse):
     """A later FSDP2 does this itself, from torchtitan's annotations."""
-    debug._clear_sharding_prop_cache()  # it would give an earlier model's mesh, which FSDP2 refuses
     for path, module in model.named_modules():
         mesh = sparse if "routed_experts" in path else dense
         placements = [Shard(0) if axis == "ep" else Replicate() for axis in mesh.mesh_dim_names]
@@ -92,6 +93,7 @@ def built(layout):
     from torchtitan.config.parallelism import ParallelismConfig
     from torchtitan.distributed import ParallelismContext, fsdp
 
+    debug._clear_sharding_prop_cache()  # it would give an earlier model's mesh, which FSDP2 refuses
     experts = 2 if layout == "ep" else 1
     parallelism = ParallelismConfig(expert_parallel_degree=experts, enable_sequence_parallel=False)
     context = ParallelismContext(1, 2, 1, 1, 1, experts, 2, False)
@@ -99,7 +101,9 @@ def built(layout):
         with torch.device("meta"):
             model = model_config(parallelism).build()
         model._parallelize(context)
-        if layout == "ep":
+        if FSDP_READS_ANNOTATIONS:
+            dense = fsdp.resolve_fsdp_mesh(context)
+        elif layout == "ep":
             dense, sparse = fsdp.resolve_fsdp_mesh(context), fsdp.resolve_sparse_fsdp_mesh(context)
             make_dtensors(model, dense[0], sparse[0])
             patch.setattr(fsdp, "resolve_sparse_fsdp_mesh", lambda _: sparse)
