@@ -10,9 +10,7 @@ set_source_files_properties(${sources} TARGET_DIRECTORY muon_core
 # Their bits depend on the shape and the processor alone, so they may use fused multiply-adds.
 set_property(SOURCE cpu/cholesky.c cpu/factor.c cpu/exact.c TARGET_DIRECTORY muon_core APPEND
              PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
-# Instrumenting their unrolled loops takes the compiler minutes. Their tests fill the memory around
-# each operand with NaN instead.
-if(MUONSHARD_SANITIZE)
-  set_property(SOURCE cpu/cholesky.c cpu/direct.c cpu/fixed.c cpu/inverses.c cpu/thin.c
-               TARGET_DIRECTORY muon_core APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all)
-endif()
+# Instrumenting their unrolled loops takes the compiler minutes, so the sanitizers and the fuzzers
+# leave them out. Their tests fill the memory around each operand with NaN instead.
+set_property(SOURCE cpu/cholesky.c cpu/direct.c cpu/fixed.c cpu/inverses.c cpu/thin.c
+             TARGET_DIRECTORY muon_core APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all)

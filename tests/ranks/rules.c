@@ -44,7 +44,7 @@ static run *start(const test_rig *rig, muon_parameter rules, muon_config config)
 static void step(run *r, int index, double weight_decay) {
   float *values = random_values(10 + (uint64_t)index, ROWS + COLS, MUON_F32);
   for (int i = 0; i < ELEMENTS; i++)
-    r->gradient[i] = values[i / COLS] * values[ROWS + i % COLS] + (i % 97 == 0);
+    r->gradient[i] = values[i / COLS] * values[ROWS + i % COLS] + (float)(i % 97 == 0);
   free(values);
   float update[ELEMENTS] = {0};
   buffer_write(r->m->rig, &r->plain->weights[0], r->p.shape, update);

@@ -7,7 +7,8 @@
 
 #define MUON_MAX_THREADS 4096
 
-/* Compiles a static function for each vector width; the loader picks the processor's. */
+/* Compiles a static function for each vector width; the loader picks the processor's. Its name must
+ * be unique among all files, since clang 14 makes the picker global. */
 #if !defined(__x86_64__)
 #define MUON_VECTORIZED
 #elif __GNUC__ >= 12

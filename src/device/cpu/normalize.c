@@ -15,14 +15,14 @@ typedef struct pass {
   muon_line_sums sums[MAX_BANDS];
 } pass;
 
-MUON_VECTORIZED static void add_squares(const float *restrict values, int64_t count,
-                                        double *restrict sums) {
+MUON_VECTORIZED static void add_column_squares(const float *restrict values, int64_t count,
+                                               double *restrict sums) {
   for (int64_t i = 0; i < count; i++) sums[i] += (double)values[i] * values[i];
 }
 
 /* `step` is 0 for one factor, and 1 for a factor each. */
-MUON_VECTORIZED static void scale(float *restrict values, int64_t count,
-                                  const float *restrict factors, int step) {
+MUON_VECTORIZED static void scale_run(float *restrict values, int64_t count,
+                                      const float *restrict factors, int step) {
   for (int64_t i = 0; step && i < count; i++) values[i] *= factors[i];
   for (int64_t i = 0; !step && i < count; i++) values[i] *= factors[0];
 }
@@ -36,7 +36,7 @@ static void visit_row(const pass *p, int64_t row, muon_line_sums *sums) {
     const int64_t count = muon_min(MUON_RUN, n->cols - col);
     muon_run_load(&n->update, row, col, count, run);
     if (p->scaling) {
-      scale(run, count, &factor, 0);
+      scale_run(run, count, &factor, 0);
       muon_run_store(&n->update, row, col, count, run);
     } else {
       muon_squares_add(&squares, run, count);
@@ -55,10 +55,10 @@ static void visit_columns(const pass *p, int64_t col, int64_t count, muon_line_s
   for (int64_t row = 0; row < n->rows; row++) {
     muon_run_load(&n->update, row, col, count, run);
     if (p->scaling) {
-      scale(run, count, factors, 1);
+      scale_run(run, count, factors, 1);
       muon_run_store(&n->update, row, col, count, run);
     } else {
-      add_squares(run, count, squares);
+      add_column_squares(run, count, squares);
     }
   }
   for (int64_t i = 0; !p->scaling && i < count; i++)
