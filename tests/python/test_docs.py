@@ -145,3 +145,33 @@ def test_the_messages_of_the_troubleshooting_page_are_in_the_source():
     for message in messages:
         pattern = re.compile(".*".join(map(re.escape, message.strip("… ").split("…"))))
         assert any(map(pattern.search, sources)), message
+
+
+QK_CLIP_PROGRAM = """
+#include <muonshard/muonshard.h>
+#include <stdio.h>
+
+int main(void) {
+  static float weights[2][32][2];
+  const int64_t q_piece = 0, k_piece = 1;
+  const muon_piece pieces[] = {{{"q", 2, {32, 2}}, .whole = true, .weight.data = weights[0]},
+                               {{"k", 2, {8, 2}}, .whole = true, .weight.data = weights[1]}};
+  muon_world *world;
+  muon_optimizer *optimizer;
+  if (muon_world_create_linked(NULL, NULL, &world)) return 1;
+  if (muon_optimizer_create(world, NULL, pieces, 2, &optimizer)) return 1;
+  weights[0][0][0] = weights[0][31][0] = 1;
+  EXAMPLE
+  printf("%g %g", weights[0][0][0], weights[0][31][0]);
+}
+"""
+
+
+def test_the_c_example_of_qk_clip_scales_the_head_that_is_over(tmp_path):
+    (example,) = blocks("docs/qk-clip.md", "c")
+    source = QK_CLIP_PROGRAM.replace("EXAMPLE", example.replace("logits[32]", "logits[32] = {400}"))
+    (tmp_path / "clip.c").write_text(source)
+    library = ROOT / "build/lib"
+    flags = [f"-I{ROOT}/include", f"-L{library}", f"-Wl,-rpath,{library}", "-lmuonshard"]
+    output_of(["cc", "clip.c", *flags], cwd=tmp_path)
+    assert output_of(["./a.out"], cwd=tmp_path) == "0.5 1"
