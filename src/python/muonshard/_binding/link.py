@@ -3,6 +3,9 @@
 A wait of gloo's can be neither polled nor interrupted, and one that runs out of time closes every
 connection. So threads do that waiting, and the caller waits for the threads. Two ranks connect when
 they first exchange a message, so a large job does not need a socket for every pair.
+
+The threads must end before Python shuts down. It kills a thread that asks for the GIL after that,
+and inside PyTorch, even if only to free a tensor, this aborts the process.
 """
 
 import ctypes
@@ -165,6 +168,7 @@ class Link:
             for index, (tensor, peer, send) in transfers.items():
                 works[index] = (gloo.send if send else gloo.recv)([tensor], peer, tag)
         except RuntimeError as error:
+            self._connecting.discard(threading.current_thread())
             batch.fail(index, error)
             return
         self._connected.add((peer, tag % self._interfaces))
@@ -195,7 +199,7 @@ class Link:
         # The thread wakes while the messages travel, and not only when the caller needs them.
         self._queues[tag].put(batch)
 
-    def _finishes(self, tag: int, seconds: float) -> bool:
+    def _finishes(self, tag: int, seconds: float | None) -> bool:
         batch = self._batches[tag]
         try:
             batch.over.get(timeout=seconds)
@@ -207,6 +211,9 @@ class Link:
         if batch.failure:
             raise Error(batch.failure, "transport")
         del self._batches[tag]
+        # An exit handler is calling, and no later one may come to end the threads.
+        if not self._batches and not threading.main_thread().is_alive():
+            self._end_threads()
         return True
 
     def _post(self, _: int, slot: int, messages: Any, count: int) -> int:
@@ -221,8 +228,11 @@ class Link:
     def _wait(self, _: int, slot: int, timeout_ms: int) -> int:
         try:
             batch = self._batches[slot]
-            self._finishes(slot, timeout_ms / 1000)
-            for index in batch.finished:
+            over = self._finishes(slot, timeout_ms / 1000)
+            finished = batch.finished.copy()
+            if not over and len(finished) == len(batch.peers):  # the last one came just now
+                self._finishes(slot, None)
+            for index in finished:
                 self._messages[slot][index].done = True
         except BaseException as error:
             callback_failures.append(error)
@@ -246,22 +256,28 @@ class Link:
     def close_with(self, owner: object) -> None:
         """Closes when `owner` is collected. At exit it stays open, as a later handler may save."""
         weakref.finalize(owner, self.close).atexit = False  # type: ignore[misc]
-        weakref.finalize(owner, self._close_if_stuck)
+        weakref.finalize(owner, self._prepare_for_exit)
 
-    def _close_if_stuck(self) -> None:
+    def _prepare_for_exit(self) -> None:
         if self._batches:
-            self.close()
+            self.close()  # nothing else ends the threads' waits
+        elif os.getpid() == self._pid:
+            self._end_threads()
+
+    def _end_threads(self) -> None:
+        """The next transfer starts new ones."""
+        while self._queues:
+            self._queues.popitem()[1].put(None)
+        # Nothing ends a wait for a connection but its deadline.
+        for thread in set(self._threads) - self._connecting - {threading.current_thread()}:
+            thread.join()
 
     def close(self) -> None:
-        """Not collective. Ends the threads, as one that woke during Python's exit would abort."""
+        """Not collective."""
         if self._gloo is None or os.getpid() != self._pid:
             return
         gloo, self._gloo = self._gloo, None
         for peer, interface in list(self._connected) if self._batches else ():
             _hang_up(gloo, peer, _UNUSED_TAG * self._interfaces + interface)
-        for batches in self._queues.values():
-            batches.put(None)
-        # Nothing ends a wait for a connection but its deadline.
-        for thread in set(self._threads) - self._connecting - {threading.current_thread()}:
-            thread.join()
+        self._end_threads()
         self._batches.clear()
