@@ -189,7 +189,7 @@ class Step:
         self._idle: list[tuple[Slot, torch.Tensor]] = []  # with nothing to update on this rank
         # By group, and by whether the kernel can read both the weight and the gradient as they are.
         self._parts: dict[tuple[int, bool], list[_Part]] = defaultdict(list)
-        cautious = list(map(is_cautious, groups)) if engine.passive else []
+        cautious = list(map(is_cautious, groups))
         for slot in engine.passive:
             step, average, square = state_of(state, slot)
             regions, gradient = slot.holding.regions, engine.passive_gradient(slot)

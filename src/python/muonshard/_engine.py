@@ -117,6 +117,8 @@ class Engine:
         self._gradients = (abi.Gradient * max(len(pieces), 1))()
         self._words = memoryview(self._gradients).cast("B").cast("Q")
         self._active = (ctypes.c_bool * len(pieces))()
+        self._arguments = abi.StepArgs(self._groups, len(groups), self._gradients)
+        self._arguments.active = self._active
         self._stand_ins: dict[Slot, torch.Tensor] = {}
         self._handed: dict[Slot, tuple[torch.Tensor, int]] = {}
 
@@ -206,12 +208,15 @@ class Engine:
     def _same_plan(self, groups: list[Group]) -> bool:
         if len(groups) != len(self._plan) or any(map(is_trained, self._frozen)):
             return False
-        return all(
-            options.structure_of(group) == structure
-            and len(group["params"]) == len(params)
-            and all(map(operator.is_, group["params"], params))
-            for group, (structure, params) in zip(groups, self._plan, strict=True)
-        )
+        for group, (structure, params) in zip(groups, self._plan, strict=True):
+            now = group["params"]
+            if (
+                options.structure_of(group) != structure
+                or len(now) != len(params)
+                or not all(map(operator.is_, now, params))
+            ):
+                return False
+        return True
 
     def _follow_weight(self, slot: Slot) -> bool:
         weight = slot.weight()
@@ -471,12 +476,9 @@ class Engine:
                 )
 
     def begin(self, loss_scale: float, skip: bool) -> abi.Verdict:
-        """Collective. With `skip`, the tables may be outdated, and are not passed."""
-        groups, gradients = self._groups, self._gradients
-        if skip:
-            groups, gradients = type(groups)(), type(gradients)()
-        args = abi.StepArgs(groups, len(groups), gradients, loss_scale, skip, self.stream)
-        args.active = self._active
+        """Collective. With `skip`, the tables may be outdated, and the library reads none."""
+        args = self._arguments
+        args.loss_scale, args.skip, args.stream = loss_scale, skip, self.stream
         verdict = abi.Verdict()
         self._open_step("step_begin", args, verdict)
         return verdict

@@ -187,5 +187,5 @@ class Progress:
     def show(self, progress: abi.Progress) -> None:
         for key, number in (("step", progress.steps), ("seed", progress.seed)):
             tensor = self._tensors.get(key)
-            if tensor is not None and has_address(tensor):
+            if tensor is not None and tensor.data_ptr():
                 tensor.fill_(_signed(number))

@@ -82,7 +82,7 @@ class Scaled:
         factor = getattr(self, "grad_scale", None)
         scale = 1.0 if factor is None else float(factor)
         if scaler is None:
-            found = getattr(self, "found_inf", None)
+            found = getattr(self, "_found_inf", None)
             return scale, None if found is None else bool(found)
         record = scaler._per_optimizer_states[id(self)]
         if record["stage"] is OptState.UNSCALED:

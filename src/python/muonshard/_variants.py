@@ -23,5 +23,9 @@ def gradients_replaced(gradients: Mapping[torch.Tensor, torch.Tensor | None]) ->
 
 def negated_gradients(groups: list[Group]) -> dict[torch.Tensor, torch.Tensor]:
     """For `maximize`."""
-    params = (param for group in groups if group.get("maximize") for param in group["params"])
-    return {param: -gradient for param in params if (gradient := gradient_of(param)) is not None}
+    negated = {}
+    for group in groups:
+        for param in group["params"] if group.get("maximize") else ():
+            if (gradient := gradient_of(param)) is not None:
+                negated[param] = -gradient
+    return negated
