@@ -25,6 +25,7 @@ typedef struct muon_job {
   float one_minus_beta; /* rounded from the fp64 difference */
   float eps;
   bool nesterov;
+  int32_t unlisted_before; /* on the CPU: how many of muon_batch.unlisted come before this job */
   /* NULL, or device memory that says whether g is not all zeros, if `gradient` is x already. */
   const int32_t *moving;
   int64_t momentum_row_stride; /* both 0: dense */

@@ -5,6 +5,7 @@
  * A GPU runs a batch as stacks, and repairs flagged matrices when the batch is finished. The CPU
  * gives each thread one matrix at a time, from momentum to repair, so that it stays in cache. */
 #include "method/frame.h"
+#include "method/series.h"
 
 enum { REDONE = 1, DROPPED = 2 };
 
@@ -134,17 +135,20 @@ static muon_status run_task(muon_device *worker, int32_t slot, int64_t task, voi
   const int64_t end = muon_min(first + tasks->matrices_per_task, batch->count);
   muon_frame frame;
   muon_frame_place(worker, batch->recipe, tasks->type, 1, NULL, scratch, &frame);
+  /* An update that is only scratch goes where the thread's last one was, which is in the cache.
+   * The weight then takes the step by the same pass as it would later, and gets the same bits. */
+  const muon_view own_update = muon_series_at(batch, slot * batch->count / tasks->slots).job.update;
+  muon_series next = muon_series_at(batch, first);
   for (int64_t i = first; i < end; i++) {
-    const muon_view weight = batch->jobs[i].weight;
-    muon_job job = batch->jobs[i];
-    /* An update that is only scratch goes where the thread's last one was, which is in the cache.
-     * The weight then takes the step by the same pass as it would later, and gets the same bits. */
-    if (weight.data) job.update = batch->jobs[slot * batch->count / tasks->slots].update;
+    muon_job job = next.job;
+    const muon_view weight = job.weight;
+    if (i + 1 < end) muon_series_advance(batch, 1, &next);
+    if (weight.data) job.update = own_update;
     job.weight.data = NULL;
     bool redone = false;
     frame.work.jobs = &job;
     frame.redone = &redone;
-    foresee(&frame, weight, i + 1 < end ? &batch->jobs[i + 1] : &(muon_job){0});
+    foresee(&frame, weight, i + 1 < end ? &next.job : &(muon_job){0});
     MUON_TRY(run_alone(&frame, scratch, &batch->flags[i]));
     if (weight.data) MUON_TRY(blend(&frame, weight, job.decay, job.rate, job.update));
   }

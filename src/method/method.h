@@ -79,7 +79,12 @@ muon_footprint muon_recipe_footprint(const muon_device *device, const muon_recip
 typedef struct muon_batch {
   const muon_recipe *recipe;
   const muon_job *jobs;
-  int64_t count;
+  int64_t count; /* of matrices */
+  /* On the CPU, a series of matrices needs only its first and last job, if the jobs differ in
+   * nothing but their addresses and those are evenly spaced. So many matrices have no job for that
+   * reason.
+   */
+  int64_t unlisted;
   void *kept;
   void *scratch;
   int32_t *flags; /* `count` entries of pinned memory, for the method's own use */

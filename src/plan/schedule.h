@@ -19,7 +19,10 @@ typedef struct muon_unit {
   int32_t parameter;
   int32_t round;
   int32_t direct_piece; /* the local piece whose gradient is used where it lies, or -1 */
-  int64_t wire_bytes;   /* of the gradients that arrive for it */
+  /* If it starts a series (see muon_batch.unlisted), the units between it and the series' last.
+   * They follow it both in `units` and in `order`. Otherwise 0. */
+  int32_t unlisted;
+  int64_t wire_bytes; /* of the gradients that arrive for it */
 } muon_unit;
 
 /* Where a unit meets one replica of a shard. The owner lists those that it holds itself. */
@@ -54,6 +57,11 @@ typedef struct muon_route {
   int64_t *segment_start[2]; /* rounds + 1 */
   int32_t *slices;           /* [rounds][direction]; 0: no rank has anything to move */
 } muon_route;
+
+/* Goes through a round's order, but for the units that need no job. */
+#define MUON_FOR_LISTED(i, route, round)                                                           \
+  for (int64_t(i) = (route)->order_start[round]; (i) < (route)->order_start[(round) + 1];          \
+       (i) += 1 + (route)->units[(route)->order[i]].unlisted)
 
 typedef struct muon_route_args {
   const muon_layout *layout;

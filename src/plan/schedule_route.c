@@ -260,6 +260,37 @@ static muon_status order_segments(muon_route *route, int side, const int32_t *ma
   return MUON_OK;
 }
 
+/* Whether the unit's job is made like that of the one before it, which has no state that differs
+ * from matrix to matrix but in its address. */
+static bool is_like_previous(const muon_route *route, const muon_unit *unit) {
+  if (unit->direct_piece < 0 || unit->direct_piece != unit[-1].direct_piece) return false;
+  const muon_parameter *p = &route->layout->entries[unit->parameter].parameter;
+  const muon_recipe *recipe = muon_unit_recipe(route, unit);
+  return unit->round == unit[-1].round && recipe == muon_unit_recipe(route, unit - 1) &&
+         recipe->device == MUON_DEVICE_CPU && p->momentum_type == MUON_F32 && !p->normalize;
+}
+
+/* Whether it lies as far from the one before it as the series' second does from its `first`. */
+static bool keeps_pace(const muon_unit *first, const muon_unit *unit) {
+  for (int32_t d = 0; d < unit->area.dims; d++) {
+    if (unit->area.bounds.offset[d] - unit[-1].area.bounds.offset[d] !=
+        first[1].area.bounds.offset[d] - first->area.bounds.offset[d])
+      return false;
+  }
+  return true;
+}
+
+/* Making a tiny matrix's job takes longer than its arithmetic, so a stack of them is one series. */
+static void find_series(muon_route *route) {
+  for (int64_t first = 0, end = 0; first < route->unit_count; first = end) {
+    muon_unit *units = route->units;
+    for (end = first + 1; end < route->unit_count; end++) {
+      if (!is_like_previous(route, &units[end]) || !keeps_pace(&units[first], &units[end])) break;
+    }
+    units[first].unlisted = (int32_t)muon_max(end - first - 2, 0);
+  }
+}
+
 muon_status muon_route_order(muon_route *route, const int32_t *matrix_rounds) {
   for (int64_t m = 0; matrix_rounds && m < route->layout->matrix_count; m++) {
     route->rounds = (int32_t)muon_max(route->rounds, matrix_rounds[m] + 1);
@@ -273,6 +304,7 @@ muon_status muon_route_order(muon_route *route, const int32_t *matrix_rounds) {
   }
   for (int32_t r = 0; r < route->rounds; r++) route->order_start[r + 1] += route->order_start[r];
   qsort_r(route->order, (size_t)route->unit_count, sizeof *route->order, by_round_recipe, route);
+  if (!route->passive) find_series(route);
   MUON_TRY(order_segments(route, MUON_HOLDER, matrix_rounds));
   return order_segments(route, MUON_OWNER, matrix_rounds);
 }

@@ -220,7 +220,10 @@ static muon_status deliver_locally(const transfer *t) {
   if (!route->passive) muon_phase_enter(t->decision->timeline, MUON_PHASE_APPLY);
   FOR_SEGMENTS(segment, route, MUON_OWNER, t->at.round) {
     if (segment->peer != route->rank || !takes_part(t, segment)) continue;
-    if (t->exchange->buffers[segment->unit].applied) continue;
+    if (t->exchange->buffers[segment->unit].applied) {
+      segment += route->units[segment->unit].unlisted; /* they have one segment each */
+      continue;
+    }
     muon_move move = delivery_of(t, segment);
     move.from = source_of(t, segment);
     queue(t, segment, &move);

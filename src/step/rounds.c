@@ -153,24 +153,23 @@ static muon_job job_of(const muon_rounds *rounds, int32_t index, muon_round_batc
 static void list_batches(muon_rounds *rounds, int32_t round, muon_round_batches *open) {
   const muon_route *route = &rounds->decision->state->plan->matrices;
   muon_batch *batch = NULL;
-  int64_t jobs = 0;
-  open->count = 0;
-  open->normalization_count = 0;
-  for (int64_t i = route->order_start[round]; i < route->order_start[round + 1]; i++) {
+  muon_job *job = open->jobs;
+  open->normalization_count = open->count = 0;
+  MUON_FOR_LISTED(i, route, round) {
     const muon_unit *unit = &route->units[route->order[i]];
     rounds->workspace->matrices[route->order[i]].applied = false;
     if (!rounds->decision->parameters[unit->parameter].active) continue;
     const muon_recipe *recipe = muon_unit_recipe(route, unit);
     if (!batch || batch->recipe != recipe) {
       batch = &open->batches[open->count++];
-      *batch = (muon_batch){.recipe = recipe,
-                            .jobs = &open->jobs[jobs],
-                            .scratch = rounds->workspace->scratch,
-                            .flags = &open->flags[jobs],
-                            .event = batch->event};
+      *batch =
+          (muon_batch){recipe, job, .scratch = rounds->workspace->scratch,
+                       .flags = &open->flags[i - route->order_start[round]], .event = batch->event};
     }
-    open->jobs[jobs++] = job_of(rounds, route->order[i], open);
-    batch->count++;
+    *job = job_of(rounds, route->order[i], open);
+    (job++)->unlisted_before = (int32_t)batch->unlisted;
+    batch->unlisted += unit->unlisted;
+    batch->count += 1 + unit->unlisted;
   }
 }
 
@@ -179,16 +178,16 @@ static void settle_weights(muon_rounds *rounds, int32_t round, const muon_round_
   const muon_route *route = &rounds->decision->state->plan->matrices;
   muon_job *job = open->jobs;
   for (const muon_batch *batch = open->batches; batch < open->batches + open->count; batch++) {
+    const int64_t listed = batch->count - batch->unlisted;
     bool all = true;
-    for (int64_t i = 0; i < batch->count; i++) all &= job[i].weight.data != NULL;
-    for (int64_t i = 0; i < batch->count && !all; i++) job[i].weight.data = NULL;
-    job += batch->count;
+    for (int64_t i = 0; i < listed; i++) all &= job[i].weight.data != NULL;
+    for (int64_t i = 0; i < listed && !all; i++) job[i].weight.data = NULL;
+    job += listed;
   }
   job = open->jobs;
-  for (int64_t i = route->order_start[round]; i < route->order_start[round + 1]; i++) {
-    const bool active =
-        rounds->decision->parameters[route->units[route->order[i]].parameter].active;
-    rounds->workspace->matrices[route->order[i]].applied |= active && (job++)->weight.data;
+  MUON_FOR_LISTED(i, route, round) {
+    if (rounds->decision->parameters[route->units[route->order[i]].parameter].active)
+      rounds->workspace->matrices[route->order[i]].applied |= (job++)->weight.data != NULL;
   }
 }
 

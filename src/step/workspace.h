@@ -9,7 +9,7 @@
 typedef struct muon_unit_buffers {
   float *sum;   /* what is gathered; NULL for a direct unit */
   void *result; /* a matrix's fp16 update, which with `delay` is state; a chunk's sum */
-  bool applied; /* in the open step, the update has reached this rank's piece without the scatter */
+  bool applied; /* in the open step, it and its unlisted units (muon_unit) need no scatter */
   /* Where holders keep the second moment: this rank's piece of the matrix, or else room for it. */
   int32_t piece;
   float *second_moment;
