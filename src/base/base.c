@@ -48,6 +48,8 @@ muon_status muon_bytes_append(muon_bytes *bytes, const void *data, int64_t size)
   return MUON_OK;
 }
 
+void muon_free_at(void *variable) { free(*(void **)variable); }
+
 double muon_seconds(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);

@@ -58,6 +58,18 @@ typedef struct muon_bytes {
 muon_status muon_bytes_resize(muon_bytes *bytes, int64_t size);
 muon_status muon_bytes_append(muon_bytes *bytes, const void *data, int64_t size);
 
+/* For a local variable that is a pointer or muon_bytes: frees its memory when it goes out of scope,
+ * so that the function may return anywhere. */
+#define MUON_AUTOFREE __attribute__((cleanup(muon_free_at)))
+void muon_free_at(void *variable);
+
+/* Goes through a packed list: muon_bytes with items of varying length, each of which begins with
+ * `int64_t size`, the distance to the next. */
+#define MUON_EACH_PACKED(type, item, list)                                                         \
+  for (type *item = (type *)(list)->data; /* NOLINT(bugprone-macro-parentheses) */                 \
+       (item) && (char *)(item) < (list)->data + (list)->size;                                     \
+       (item) = (type *)((char *)(item) + (item)->size))
+
 /* Copies a public struct of `given_bytes`, which an older program's may be less than `bytes`, and
  * zeroes the fields that it lacks. */
 void muon_struct_read(void *to, size_t bytes, const void *from, size_t given_bytes);

@@ -243,13 +243,10 @@ static muon_status run_tasks(const muon_checkpoint *checkpoint, muon_bytes *task
 
 muon_status muon_checkpoint_visit(const muon_checkpoint *checkpoint, const muon_items *items,
                                   muon_visit visit, muon_queue *queue) {
-  muon_bytes tasks = {0};
-  muon_status status = MUON_OK;
-  for (int64_t i = 0; status == MUON_OK && i < items->count; i++)
-    status = list_tasks(checkpoint, &items->at[i], &tasks);
-  if (status == MUON_OK) status = run_tasks(checkpoint, &tasks, visit, queue);
-  free(tasks.data);
-  return status;
+  MUON_AUTOFREE muon_bytes tasks = {0};
+  for (int64_t i = 0; i < items->count; i++)
+    MUON_TRY(list_tasks(checkpoint, &items->at[i], &tasks));
+  return run_tasks(checkpoint, &tasks, visit, queue);
 }
 
 muon_status muon_checkpoint_read(const muon_checkpoint *checkpoint, const muon_array *arrays,
@@ -267,16 +264,11 @@ muon_status muon_checkpoint_read(const muon_checkpoint *checkpoint, const muon_a
 muon_status muon_checkpoint_verify(const muon_checkpoint *checkpoint) {
   MUON_REQUIRE(checkpoint, "muon_checkpoint_verify: the checkpoint is NULL");
   const muon_manifest *manifest = &checkpoint->manifest;
-  muon_bytes tasks = {0};
-  muon_status status = MUON_OK;
-  for (int64_t r = 0; r < manifest->record_count; r++) {
-    for (int64_t p = 0; status == MUON_OK && p < manifest->records[r].part_count; p++) {
-      const read_task next = {.record = &manifest->records[r],
-                              .part = &manifest->records[r].parts[p]};
-      status = muon_bytes_append(&tasks, &next, sizeof next);
-    }
+  MUON_AUTOFREE muon_bytes tasks = {0};
+  for (int64_t i = 0; i < manifest->record_count; i++) {
+    const muon_record *r = &manifest->records[i];
+    for (int64_t p = 0; p < r->part_count; p++)
+      MUON_TRY(muon_bytes_append(&tasks, &(read_task){r, &r->parts[p]}, sizeof(read_task)));
   }
-  if (status == MUON_OK) status = run_tasks(checkpoint, &tasks, MUON_VISIT_TEST, NULL);
-  free(tasks.data);
-  return status;
+  return run_tasks(checkpoint, &tasks, MUON_VISIT_TEST, NULL);
 }

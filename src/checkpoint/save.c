@@ -30,14 +30,6 @@ typedef struct {
   muon_manifest manifest;
 } saving;
 
-static muon_status agree(muon_channel channel, muon_call call, muon_status status,
-                         muon_bytes *payload, muon_fold fold) {
-  status = muon_channel_agree(channel, call, status, payload, fold);
-  /* Messages that are still in flight may point into it. */
-  if (payload && channel.world->broken) *payload = (muon_bytes){0};
-  return status;
-}
-
 static muon_status compare_requests(muon_bytes *total, const muon_bytes *part) {
   MUON_CHECK(muon_fold_equal(total, part) == MUON_OK, MUON_ERROR_MISMATCH,
              "trainers pass different paths or options; a save is one folder for all ranks");
@@ -46,25 +38,22 @@ static muon_status compare_requests(muon_bytes *total, const muon_bytes *part) {
 
 muon_status muon_checkpoint_announce(muon_channel channel, muon_call call, muon_status status,
                                      const char *path, int32_t option) {
-  muon_bytes request = {0};
+  MUON_AUTOFREE muon_bytes request = {0};
   if (status == MUON_OK && !(path && path[0] && strlen(path) < PATH_MAX))
     status = MUON_FAIL(MUON_ERROR_ARGUMENT, "the checkpoint's path is empty or too long");
   if (status == MUON_OK) status = muon_bytes_append(&request, &option, sizeof option);
   if (status == MUON_OK) status = muon_bytes_append(&request, path, (int64_t)strlen(path));
-  status = agree(channel, call, status, &request, compare_requests);
-  free(request.data);
-  return status;
+  return muon_channel_agree(channel, call, status, &request, compare_requests);
 }
 
 muon_status muon_checkpoint_share_path(muon_channel channel, muon_call call, muon_status status,
                                        char path[PATH_MAX]) {
-  muon_bytes text = {0};
+  MUON_AUTOFREE muon_bytes text = {0};
   if (status == MUON_OK && channel.world->info.rank == 0)
     status = muon_bytes_append(&text, path, (int64_t)strlen(path) + 1);
-  status = agree(channel, call, status, &text, muon_fold_append);
-  if (status == MUON_OK) snprintf(path, PATH_MAX, "%s", text.data);
-  free(text.data);
-  return status;
+  MUON_TRY(muon_channel_agree(channel, call, status, &text, muon_fold_append));
+  snprintf(path, PATH_MAX, "%s", text.data);
+  return MUON_OK;
 }
 
 static muon_status list_items(saving *s) {
@@ -90,7 +79,8 @@ static muon_status list_items(saving *s) {
 static muon_status share_boxes(saving *s, muon_status status) {
   s->all.size = 0;
   if (status == MUON_OK) status = muon_bytes_append(&s->all, s->mine.data, s->mine.size);
-  return agree(s->state->channel, MUON_CALL_SAVE, status, &s->all, muon_saved_boxes_merge);
+  return muon_channel_agree(s->state->channel, MUON_CALL_SAVE, status, &s->all,
+                            muon_saved_boxes_merge);
 }
 
 /* The widest types come first, which leaves every tensor aligned. */
@@ -106,7 +96,7 @@ static muon_status list_tensors(saving *s) {
   MUON_NEW(s->checksums, s->items.count);
   const muon_saved_box *agreed = (const muon_saved_box *)s->all.data;
   int64_t i = -1;
-  MUON_EACH_SAVED_BOX(saved, &s->mine) {
+  MUON_EACH_PACKED (muon_saved_box, saved, &s->mine) {
     const muon_array *item = &s->items.at[++i];
     while (muon_saved_boxes_compare(agreed, saved) < 0)
       agreed = (const muon_saved_box *)((const char *)agreed + agreed->size);
@@ -149,7 +139,7 @@ static muon_status write_boxes(saving *s) {
   MUON_TRY(list_tensors(s));
   if (s->tensor_count > 0) MUON_TRY(write_file(s));
   int64_t i = 0;
-  MUON_EACH_SAVED_BOX(saved, &s->mine) saved->checksum = s->checksums[i++];
+  MUON_EACH_PACKED (muon_saved_box, saved, &s->mine) saved->checksum = s->checksums[i++];
   return MUON_OK;
 }
 
@@ -175,10 +165,11 @@ static muon_status draft(saving *s) {
 
 static muon_status complete_draft(saving *s) {
   MUON_TRY(share_boxes(s, write_boxes(s)));
-  MUON_TRY(agree(s->state->channel, MUON_CALL_SAVE, MUON_OK, &s->files, muon_fold_append));
+  MUON_TRY(
+      muon_channel_agree(s->state->channel, MUON_CALL_SAVE, MUON_OK, &s->files, muon_fold_append));
   const muon_status status = s->rank == 0 ? publish(s) : MUON_OK;
   if (status == MUON_OK) muon_file_unlock(&s->reservation.lock);
-  return agree(s->state->channel, MUON_CALL_SAVE, status, NULL, NULL);
+  return muon_channel_agree(s->state->channel, MUON_CALL_SAVE, status, NULL, NULL);
 }
 
 /* The others wait for this, or the first to exit would end the job with the disk still full. */
@@ -189,7 +180,7 @@ static muon_status discard_draft(saving *s, muon_status status) {
   if (s->rank == 0 && s->draft[0]) muon_saves_discard(s->draft);
   muon_file_unlock(&s->reservation.lock);
   if (!s->state->channel.world->broken)
-    (void)agree(s->state->channel, MUON_CALL_SAVE, MUON_OK, NULL, NULL);
+    (void)muon_channel_agree(s->state->channel, MUON_CALL_SAVE, MUON_OK, NULL, NULL);
   return MUON_FAIL(status, "%s", cause);
 }
 

@@ -1,5 +1,4 @@
-/* Lists of boxes that merge on their way up the tree, so that a thousand replicas cost no more
- * than one. */
+/* See saved_boxes.h. */
 #include "checkpoint/saved_boxes.h"
 
 #include <stdlib.h>
@@ -21,7 +20,8 @@ static int compare_items(const void *left, const void *right) {
   return compare_boxes(a->name, &a->box, b->name, &b->box);
 }
 
-int muon_saved_boxes_compare(const muon_saved_box *a, const muon_saved_box *b) {
+int muon_saved_boxes_compare(const void *left, const void *right) {
+  const muon_saved_box *a = left, *b = right;
   return compare_boxes(a->key, &a->box, b->key, &b->box);
 }
 
@@ -58,35 +58,20 @@ static muon_status check_alike(const muon_saved_box *a, const muon_saved_box *b)
   return MUON_OK;
 }
 
-static const muon_saved_box *box_at(const muon_bytes *list, int64_t offset) {
-  return offset < list->size ? (const muon_saved_box *)(list->data + offset) : NULL;
-}
-
-static muon_status merge(const muon_bytes *left, const muon_bytes *right, muon_bytes *merged) {
-  for (int64_t i = 0, j = 0;;) {
-    const muon_saved_box *a = box_at(left, i), *b = box_at(right, j);
-    if (!a && !b) return MUON_OK;
-    const int order = a && b ? muon_saved_boxes_compare(a, b) : a ? -1 : 1;
-    const muon_saved_box *next = order < 0 || (order == 0 && a->draw <= b->draw) ? a : b;
-    if (order == 0) {
-      MUON_TRY(check_alike(a, b));
-      MUON_CHECK(a->checksum == b->checksum, MUON_ERROR_MISMATCH,
-                 "ranks %ld and %ld hold different values in the same box of %s; save it from one "
-                 "rank, or under a name for each",
-                 a->writer, b->writer, a->key);
-    }
-    MUON_TRY(muon_bytes_append(merged, next, next->size));
-    i += order <= 0 ? next->size : 0;
-    j += order >= 0 ? next->size : 0;
-  }
+static muon_status join_replicas(void *kept, const void *other) {
+  muon_saved_box *a = kept;
+  const muon_saved_box *b = other;
+  MUON_TRY(check_alike(a, b));
+  MUON_CHECK(a->checksum == b->checksum, MUON_ERROR_MISMATCH,
+             "ranks %ld and %ld hold different values in the same box of %s; save it from one "
+             "rank, or under a name for each",
+             a->writer, b->writer, a->key);
+  if (b->draw < a->draw) *a = *b;
+  return MUON_OK;
 }
 
 muon_status muon_saved_boxes_merge(muon_bytes *total, const muon_bytes *part) {
-  muon_bytes merged = {0};
-  const muon_status status = merge(total, part, &merged);
-  free(status == MUON_OK ? total->data : merged.data);
-  if (status == MUON_OK) *total = merged;
-  return status;
+  return muon_fold_sorted(total, part, muon_saved_boxes_compare, join_replicas);
 }
 
 /* An array must be covered by the same rule as a parameter. */
@@ -102,34 +87,29 @@ static muon_status check_cover(const muon_saved_box *saved, muon_bytes *holdings
   return status;
 }
 
-static muon_status check_all(const muon_bytes *boxes, muon_bytes *holdings) {
-  MUON_TRY(muon_bytes_resize(holdings, 0));
-  MUON_EACH_SAVED_BOX(saved, boxes) {
+muon_status muon_saved_boxes_check(const muon_bytes *boxes) {
+  MUON_AUTOFREE muon_bytes holdings = {0};
+  MUON_TRY(muon_bytes_resize(&holdings, 0));
+  MUON_EACH_PACKED (muon_saved_box, saved, boxes) {
     const muon_holding holding = {.rank = (int32_t)saved->writer, .box = saved->box};
     if (muon_box_elements(saved->dims, &saved->box) > 0)
-      MUON_TRY(muon_bytes_append(holdings, &holding, sizeof holding));
-    const muon_saved_box *next = box_at(boxes, (char *)saved - boxes->data + saved->size);
-    MUON_TRY(next && strcmp(saved->key, next->key) == 0 ? check_alike(saved, next)
-                                                        : check_cover(saved, holdings));
+      MUON_TRY(muon_bytes_append(&holdings, &holding, sizeof holding));
+    const muon_saved_box *next = (const muon_saved_box *)((char *)saved + saved->size);
+    const bool goes_on =
+        (const char *)next < boxes->data + boxes->size && strcmp(saved->key, next->key) == 0;
+    MUON_TRY(goes_on ? check_alike(saved, next) : check_cover(saved, &holdings));
   }
   return MUON_OK;
 }
 
-muon_status muon_saved_boxes_check(const muon_bytes *boxes) {
-  muon_bytes holdings = {0};
-  const muon_status status = check_all(boxes, &holdings);
-  free(holdings.data);
-  return status;
-}
-
 muon_status muon_saved_boxes_record(const muon_bytes *boxes, muon_manifest *manifest) {
   int64_t count = 0;
-  MUON_EACH_SAVED_BOX(saved, boxes) count++;
+  MUON_EACH_PACKED (muon_saved_box, saved, boxes) count++;
   MUON_NEW(manifest->records, count);
   MUON_NEW(manifest->parts, count);
   muon_record *record = NULL;
   muon_part *part = manifest->parts;
-  MUON_EACH_SAVED_BOX(saved, boxes) {
+  MUON_EACH_PACKED (muon_saved_box, saved, boxes) {
     if (!record || strcmp(record->whole.name, saved->key) != 0) {
       record = &manifest->records[manifest->record_count++];
       *record = (muon_record){.whole = whole_of(saved), .parts = part};

@@ -4,8 +4,8 @@
 
 #include "checkpoint/items.h"
 
-/* A box that some rank holds. A list of them is packed, sorted by key and box, and has each box
- * once however many replicas there are. */
+/* A box that some rank holds. A list of them is packed (MUON_EACH_PACKED), sorted by key and box,
+ * and has each box once however many replicas there are. */
 typedef struct muon_saved_box {
   int64_t size; /* to the next one */
   muon_element type;
@@ -18,16 +18,11 @@ typedef struct muon_saved_box {
   char key[];
 } muon_saved_box;
 
-#define MUON_EACH_SAVED_BOX(saved, list)                                                           \
-  for (muon_saved_box * (saved) = (muon_saved_box *)(list)->data;                                  \
-       (saved) && (char *)(saved) < (list)->data + (list)->size;                                   \
-       (saved) = (muon_saved_box *)((char *)(saved) + (saved)->size))
-
 /* Sorts the items, and lists one saved box for each. */
 muon_status muon_saved_boxes_make(muon_items *items, int32_t rank, muon_bytes *boxes);
 /* A muon_fold. It refuses ranks that differ in a tensor's type, shape or bits. */
 muon_status muon_saved_boxes_merge(muon_bytes *total, const muon_bytes *part);
-int muon_saved_boxes_compare(const muon_saved_box *a, const muon_saved_box *b);
+int muon_saved_boxes_compare(const void *left, const void *right);
 /* Refuses boxes that leave a gap or partly overlap. */
 muon_status muon_saved_boxes_check(const muon_bytes *boxes);
 /* Sets the manifest's records and parts, whose names point into `boxes`. */

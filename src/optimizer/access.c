@@ -111,8 +111,7 @@ static muon_status list_requests(muon_optimizer *optimizer, muon_call call,
 
 static muon_status access_state(muon_optimizer *optimizer, muon_call call,
                                 const muon_state_box *boxes, int64_t count, void *stream) {
-  MUON_HOLD(muon_optimizer_world(optimizer));
-  MUON_TRY(muon_world_ready(held, call));
+  MUON_ENTER(optimizer, call);
   muon_state *state = &optimizer->engine->state;
   const muon_status status = list_requests(optimizer, call, boxes, count, stream, &held->request);
   MUON_TRY(muon_channel_agree(state->channel, call, status, &held->request, muon_fold_append));
@@ -159,8 +158,7 @@ static muon_status list_rates(const muon_plan *plan, const char *const *names, c
 
 muon_status muon_delayed_rates_set(muon_optimizer *optimizer, const char *const *names,
                                    const double *rates, int64_t count) {
-  MUON_HOLD(muon_optimizer_world(optimizer));
-  MUON_TRY(muon_world_ready(held, MUON_CALL_WRITE));
+  MUON_ENTER(optimizer, MUON_CALL_WRITE);
   muon_state *state = &optimizer->engine->state;
   const muon_status status = list_rates(state->plan, names, rates, count, &held->request);
   MUON_TRY(muon_channel_agree(state->channel, MUON_CALL_WRITE, status, &held->request,
@@ -170,8 +168,7 @@ muon_status muon_delayed_rates_set(muon_optimizer *optimizer, const char *const 
 
 muon_status muon_metrics_gather(muon_optimizer *optimizer, void *stream, const muon_metrics **all,
                                 int64_t *count) {
-  MUON_HOLD(muon_optimizer_world(optimizer));
-  MUON_TRY(muon_world_ready(held, MUON_CALL_METRICS));
+  MUON_ENTER(optimizer, MUON_CALL_METRICS);
   muon_engine *engine = optimizer->engine;
   muon_device *device = engine->queue.device;
   const muon_status status =
@@ -197,8 +194,7 @@ void muon_progress_serve(muon_optimizer *optimizer, const muon_bytes *request) {
 }
 
 muon_status muon_progress_set(muon_optimizer *optimizer, const muon_progress *progress) {
-  MUON_HOLD(muon_optimizer_world(optimizer));
-  MUON_TRY(muon_world_ready(held, MUON_CALL_PROGRESS));
+  MUON_ENTER(optimizer, MUON_CALL_PROGRESS);
   held->request.size = 0;
   const muon_status status =
       progress && progress->steps >= 0

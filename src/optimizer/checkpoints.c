@@ -7,8 +7,7 @@
 
 muon_status muon_checkpoint_save_run(muon_run *run, muon_optimizer *optimizer,
                                      const muon_save_args *args) {
-  MUON_HOLD(muon_optimizer_world(optimizer));
-  MUON_TRY(muon_world_ready(held, MUON_CALL_SAVE));
+  MUON_ENTER(optimizer, MUON_CALL_SAVE);
   return muon_save(&optimizer->engine->state, run ? run : &optimizer->run, args);
 }
 
@@ -33,8 +32,7 @@ static muon_status load(muon_optimizer *optimizer, muon_loading *l) {
 
 muon_status muon_checkpoint_load_run(muon_run *run, muon_optimizer *optimizer,
                                      const muon_load_args *args, bool partial) {
-  MUON_HOLD(muon_optimizer_world(optimizer));
-  MUON_TRY(muon_world_ready(held, MUON_CALL_LOAD));
+  MUON_ENTER(optimizer, MUON_CALL_LOAD);
   if (!run) run = &optimizer->run;
   muon_loading l = {&optimizer->engine->state, args, *run};
   muon_status status = muon_load_announce(&l, partial);

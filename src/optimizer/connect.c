@@ -95,13 +95,13 @@ static muon_status open_device(muon_setup *setup, muon_device_kind kind) {
 /* Collective. NCCL cannot reach a service on the CPU, so that makes the transport staged. */
 static muon_status choose_transport(muon_setup *setup) {
   if (!wants_nccl(setup->engine) || setup->world->info.services == 0) return MUON_OK;
-  muon_bytes on_cpu = {0};
-  muon_status status = muon_bytes_append(&on_cpu, &setup->args.on_cpu, sizeof(bool));
-  status = muon_channel_agree(setup->args.channel, setup->args.call, status, &on_cpu, muon_fold_or);
+  MUON_AUTOFREE muon_bytes on_cpu = {0};
+  const muon_status status = muon_bytes_append(&on_cpu, &setup->args.on_cpu, sizeof(bool));
+  MUON_TRY(
+      muon_channel_agree(setup->args.channel, setup->args.call, status, &on_cpu, muon_fold_or));
   if (status == MUON_OK && on_cpu.data[0])
     setup->engine->settings.transport = MUON_TRANSPORT_STAGED;
-  if (!setup->world->broken) free(on_cpu.data);
-  return status;
+  return MUON_OK;
 }
 
 muon_status muon_setup_trainer_device(muon_setup *setup) {
@@ -256,7 +256,9 @@ muon_status muon_setup_link(muon_setup *setup) {
                            &engine->link);
 }
 
-static muon_status greet(muon_engine *engine, muon_call call, bool *peers) {
+static muon_status greet(muon_engine *engine, muon_call call) {
+  MUON_AUTOFREE bool *peers = NULL;
+  MUON_NEW(peers, engine->link.size);
   const muon_route *routes[] = {&engine->plan.matrices, &engine->plan.passive};
   for (int r = 0; r < 2; r++) {
     for (int side = 0; side < 2; side++) {
@@ -281,9 +283,6 @@ static muon_status greet(muon_engine *engine, muon_call call, bool *peers) {
 /* Links connect two ranks on first use, and wait for the peer to do so. That must not be in a step.
  */
 muon_status muon_setup_greeting(muon_setup *setup) {
-  bool *peers = muon_allocate(setup->world->link.size, sizeof *peers);
-  const muon_status status =
-      peers ? greet(setup->engine, setup->args.call, peers) : MUON_ERROR_MEMORY;
-  free(peers);
+  const muon_status status = greet(setup->engine, setup->args.call);
   return setup->has_traffic ? muon_world_break(setup->world, status) : status;
 }

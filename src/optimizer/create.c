@@ -112,7 +112,8 @@ static muon_status build(muon_optimizer *optimizer, muon_engine_args args, bool 
                          muon_engine **engine) {
   const muon_state *state = &optimizer->engine->state;
   const muon_plan *plan = state->plan;
-  muon_piece *pieces = muon_allocate(same_pieces ? plan->piece_count : 0, sizeof *pieces);
+  MUON_AUTOFREE muon_piece *pieces =
+      muon_allocate(same_pieces ? plan->piece_count : 0, sizeof *pieces);
   args.before = &plan->layout;
   args.channel = state->channel;
   args.on_cpu = optimizer->on_cpu;
@@ -134,9 +135,7 @@ static muon_status build(muon_optimizer *optimizer, muon_engine_args args, bool 
     args.pieces = pieces;
     args.piece_count = plan->piece_count;
   }
-  const muon_status status = muon_engine_create(&args, engine);
-  free(pieces);
-  return status;
+  return muon_engine_create(&args, engine);
 }
 
 muon_status muon_optimizer_rebuild(muon_optimizer *optimizer, muon_call call,
@@ -172,8 +171,7 @@ static muon_status replan(muon_optimizer *optimizer, const offer *o, void *strea
 
 muon_status muon_optimizer_replan(muon_optimizer *optimizer, const muon_config *config,
                                   const muon_piece *pieces, int64_t count, void *stream) {
-  MUON_HOLD(muon_optimizer_world(optimizer));
-  MUON_TRY(muon_world_ready(held, MUON_CALL_REPLAN));
+  MUON_ENTER(optimizer, MUON_CALL_REPLAN);
   const bool same_pieces = count == MUON_SAME_PIECES;
   offer o = {.count = same_pieces ? 0 : count};
   muon_status status = read_offer(config, pieces, &optimizer->sizes, &o);

@@ -7,7 +7,7 @@
 /* A parameter without its pointers. The split's sizes, the coefficients and the name follow it.
  * Lists of records are sorted by name, and equal descriptions have equal bytes. */
 typedef struct record {
-  int64_t bytes;
+  int64_t size; /* see MUON_EACH_PACKED */
   int64_t size_count;
   muon_parameter parameter;
 } record;
@@ -64,18 +64,17 @@ static muon_status encode(const muon_parameter *p, muon_bytes *list) {
   const int64_t name_bytes = (int64_t)strlen(p->name);
   const int64_t used = (int64_t)sizeof r + size_bytes + coefficient_bytes + name_bytes;
   const char zeros[sizeof(int64_t)] = {0};
-  r.bytes = muon_round_up(used + 1, sizeof zeros);
+  r.size = muon_round_up(used + 1, sizeof zeros);
   MUON_TRY(muon_bytes_append(list, &r, sizeof r));
   MUON_TRY(muon_bytes_append(list, p->split.sizes, size_bytes));
   MUON_TRY(muon_bytes_append(list, p->method.coefficients, coefficient_bytes));
   MUON_TRY(muon_bytes_append(list, p->name, name_bytes));
-  return muon_bytes_append(list, zeros, r.bytes - used);
+  return muon_bytes_append(list, zeros, r.size - used);
 }
 
-static muon_status check_alike(const record *a, const record *b) {
-  if (a->bytes == b->bytes && memcmp((const char *)a, (const char *)b, (size_t)a->bytes) == 0) {
-    return MUON_OK;
-  }
+static muon_status check_alike(void *first, const void *second) {
+  const record *a = first, *b = second;
+  if (a->size == b->size && memcmp(first, second, (size_t)a->size) == 0) return MUON_OK;
   const muon_parameter *p = &a->parameter;
   const muon_parameter *q = &b->parameter;
   const char *what = "cut, split, scale, rules or method";
@@ -86,31 +85,12 @@ static muon_status check_alike(const record *a, const record *b) {
                    what);
 }
 
-static const record *record_at(const muon_bytes *list, int64_t offset) {
-  return offset < list->size ? (const record *)(list->data + offset) : NULL;
-}
-
-static muon_status merge(const muon_bytes *left, const muon_bytes *right, muon_bytes *merged) {
-  for (int64_t i = 0, j = 0; i < left->size || j < right->size;) {
-    const record *a = record_at(left, i);
-    const record *b = record_at(right, j);
-    const int order = !a ? 1 : !b ? -1 : strcmp(decode(a).name, decode(b).name);
-    if (order == 0) MUON_TRY(check_alike(a, b));
-    const record *next = order <= 0 ? a : b;
-    if (!next) break;
-    MUON_TRY(muon_bytes_append(merged, next, next->bytes));
-    if (order <= 0) i += next->bytes;
-    if (order >= 0) j += next->bytes;
-  }
-  return MUON_OK;
+static int compare_records(const void *a, const void *b) {
+  return strcmp(decode(a).name, decode(b).name);
 }
 
 muon_status muon_parameters_fold(muon_bytes *total, const muon_bytes *part) {
-  muon_bytes merged = {0};
-  const muon_status status = merge(total, part, &merged);
-  free(total->data);
-  *total = merged;
-  return status;
+  return muon_fold_sorted(total, part, compare_records, check_alike);
 }
 
 static muon_box box_of(const muon_piece *piece) {
@@ -217,7 +197,7 @@ static muon_status check_apart(const stretch *a, const stretch *b) {
 }
 
 static muon_status check_storage(const muon_piece *pieces, int64_t count) {
-  stretch *all = NULL;
+  MUON_AUTOFREE stretch *all = NULL;
   int64_t used = 0;
   MUON_NEW(all, 2 * count);
   for (int64_t i = 0; i < count; i++) {
@@ -228,22 +208,25 @@ static muon_status check_storage(const muon_piece *pieces, int64_t count) {
     if (piece->momentum.data) all[used++] = stretch_of(piece, &box, true);
   }
   qsort(all, (size_t)used, sizeof *all, by_start);
-  muon_status status = MUON_OK;
-  for (int64_t i = 1; status == MUON_OK && i < used; i++)
-    status = check_apart(all + i - 1, all + i);
-  free(all);
-  return status;
+  for (int64_t i = 1; i < used; i++) MUON_TRY(check_apart(all + i - 1, all + i));
+  return MUON_OK;
 }
 
-static muon_status list_parameters(const muon_piece *pieces, int32_t *order, int64_t count,
-                                   muon_bytes *list) {
+muon_status muon_setup_parameters(muon_setup *setup) {
+  const muon_piece *pieces = setup->args.pieces;
+  const int64_t count = setup->args.piece_count;
+  for (int64_t i = 0; i < count; i++) MUON_TRY(check_piece(&pieces[i], setup->plan));
+  MUON_TRY(check_storage(pieces, count));
+  MUON_AUTOFREE int32_t *order = NULL;
+  MUON_NEW(order, count);
+  for (int32_t i = 0; i < count; i++) order[i] = i;
   qsort_r(order, (size_t)count, sizeof *order, by_name, (void *)pieces);
-  int64_t last = 0;
-  for (int64_t i = 0; i < count; i++) {
+  muon_bytes *list = &setup->payload;
+  for (int64_t i = 0, last = 0; i < count; i++) {
     const int64_t start = list->size;
     MUON_TRY(encode(&pieces[order[i]].parameter, list));
-    if (i > 0 && by_name(&order[i - 1], &order[i], (void *)pieces) == 0) {
-      MUON_TRY(check_alike(record_at(list, last), record_at(list, start)));
+    if (i > 0 && compare_records(list->data + last, list->data + start) == 0) {
+      MUON_TRY(check_alike(list->data + last, list->data + start));
       list->size = start;
     } else {
       last = start;
@@ -252,29 +235,15 @@ static muon_status list_parameters(const muon_piece *pieces, int32_t *order, int
   return MUON_OK;
 }
 
-muon_status muon_setup_parameters(muon_setup *setup) {
-  const int64_t count = setup->args.piece_count;
-  for (int64_t i = 0; i < count; i++) MUON_TRY(check_piece(&setup->args.pieces[i], setup->plan));
-  MUON_TRY(check_storage(setup->args.pieces, count));
-  int32_t *order = NULL;
-  MUON_NEW(order, count);
-  for (int32_t i = 0; i < count; i++) order[i] = i;
-  setup->payload.size = 0;
-  const muon_status status = list_parameters(setup->args.pieces, order, count, &setup->payload);
-  free(order);
-  return status;
-}
-
 static int name_against_parameter(const void *name, const void *parameter) {
   return strcmp(name, ((const muon_parameter *)parameter)->name);
 }
 
 static muon_status decode_all(const muon_bytes *list, muon_setup *setup) {
-  for (int64_t at = 0; at < list->size; at += record_at(list, at)->bytes) setup->parameter_count++;
+  MUON_EACH_PACKED (const record, r, list) setup->parameter_count++;
   MUON_NEW(setup->parameters, setup->parameter_count);
-  for (int64_t at = 0, i = 0; at < list->size; at += record_at(list, at)->bytes) {
-    setup->parameters[i++] = decode(record_at(list, at));
-  }
+  muon_parameter *next = setup->parameters;
+  MUON_EACH_PACKED (const record, r, list) *next++ = decode(r);
   return MUON_OK;
 }
 

@@ -18,6 +18,11 @@ static inline muon_world *muon_optimizer_world(const muon_optimizer *optimizer) 
   return optimizer ? optimizer->client.channel.world : NULL;
 }
 
+/* Opens a trainer's collective call, as MUON_HOLD and muon_world_ready() do. */
+#define MUON_ENTER(optimizer, call)                                                                \
+  MUON_HOLD(muon_optimizer_world(optimizer));                                                      \
+  MUON_TRY(muon_world_ready(held, call))
+
 /* Collective, within `call`. Builds an engine like the optimizer's, with fresh state. `methods` are
  * as in muon_engine_args. */
 muon_status muon_optimizer_rebuild(muon_optimizer *optimizer, muon_call call,

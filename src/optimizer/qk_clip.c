@@ -207,8 +207,7 @@ static muon_status scale_layers(const muon_state *state, const muon_qk_clip_args
 
 muon_status muon_qk_clip(muon_optimizer *optimizer, const muon_qk_clip_args *args,
                          muon_qk_report *report) {
-  MUON_HOLD(muon_optimizer_world(optimizer));
-  MUON_TRY(muon_world_ready(held, MUON_CALL_QK_CLIP));
+  MUON_ENTER(optimizer, MUON_CALL_QK_CLIP);
   muon_state *state = &optimizer->engine->state;
   muon_bytes *table = &held->request;
   const muon_status offered = offer(state, args, table);

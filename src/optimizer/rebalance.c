@@ -10,14 +10,6 @@
 
 enum { LEAST_STEPS = 3 };
 
-typedef struct rebalancing {
-  muon_optimizer *optimizer;
-  muon_bytes planned; /* a double per rank */
-  muon_bytes samples;
-  muon_rank_speed *speeds;
-  int64_t moved;
-} rebalancing;
-
 typedef struct timed_step {
   const muon_recipe_time *times;
   double cost; /* its time over the model's */
@@ -75,61 +67,55 @@ static muon_status list_samples(const muon_optimizer *optimizer, muon_bytes *sam
   return MUON_OK;
 }
 
-static muon_status prepare(rebalancing *b) {
-  const muon_world *world = muon_optimizer_world(b->optimizer);
-  muon_engine *engine = b->optimizer->engine;
+/* `planned` gets a double for each rank: the speed that it was planned with. */
+static muon_status measure(const muon_optimizer *optimizer, muon_bytes *planned,
+                           muon_bytes *samples) {
+  muon_engine *engine = optimizer->engine;
   double *own = NULL;
-  MUON_NEW(b->speeds, world->link.size);
-  MUON_TRY(muon_table_open(world, &b->planned, sizeof *own, (void **)&own));
-  *own = muon_planned_speed(&b->optimizer->timeline, &(muon_resources){0});
+  MUON_TRY(muon_table_open(muon_optimizer_world(optimizer), planned, sizeof *own, (void **)&own));
+  *own = muon_planned_speed(&optimizer->timeline, &(muon_resources){0});
   MUON_TRY(muon_queue_resume(&engine->queue));
   MUON_TRY(muon_queue_wait(&engine->queue));
   MUON_TRY(muon_stopwatch_read(&engine->stepper.rounds.stopwatch));
-  return list_samples(b->optimizer, &b->samples);
+  return list_samples(optimizer, samples);
 }
 
-static muon_status move_owners(rebalancing *b, void *stream) {
-  muon_optimizer *optimizer = b->optimizer;
+/* A failure leaves the old speed, with the old plan. */
+static muon_status replan_at(muon_optimizer *optimizer, double speed, void *stream,
+                             int64_t *moved) {
   muon_engine *old = optimizer->engine, *engine = NULL;
-  MUON_TRY(muon_optimizer_rebuild(optimizer, MUON_CALL_REBALANCE, NULL, &engine));
-  for (int64_t m = 0; m < old->plan.layout.matrix_count; m++)
-    b->moved += old->plan.owners[m] != engine->plan.owners[m];
-  return muon_optimizer_move(optimizer, engine, stream);
-}
-
-static muon_status rebalance(rebalancing *b, void *stream) {
-  const muon_channel channel = b->optimizer->client.channel;
-  const muon_call call = MUON_CALL_REBALANCE;
-  MUON_TRY(muon_channel_agree(channel, call, prepare(b), &b->planned, muon_fold_or));
-  MUON_TRY(muon_channel_agree(channel, call, MUON_OK, &b->samples, muon_fold_append));
-  double *planned = (double *)b->planned.data;
-  bool replan = false;
-  muon_status status = muon_speeds_estimate((muon_speed_sample *)b->samples.data,
-                                            b->samples.size / (int64_t)sizeof(muon_speed_sample),
-                                            channel.world->link.size, planned, b->speeds, &replan);
-  MUON_TRY(muon_channel_agree(channel, call, status, NULL, NULL));
-  if (!replan) return MUON_OK;
-  muon_timeline *timeline = &b->optimizer->timeline;
-  const double before = timeline->measured_speed;
-  timeline->measured_speed = planned[timeline->rank];
-  status = move_owners(b, stream);
-  if (status != MUON_OK) timeline->measured_speed = before;
+  const double before = optimizer->timeline.measured_speed;
+  optimizer->timeline.measured_speed = speed;
+  muon_status status = muon_optimizer_rebuild(optimizer, MUON_CALL_REBALANCE, NULL, &engine);
+  for (int64_t m = 0; status == MUON_OK && m < old->plan.layout.matrix_count; m++)
+    *moved += old->plan.owners[m] != engine->plan.owners[m];
+  if (status == MUON_OK) status = muon_optimizer_move(optimizer, engine, stream);
+  if (status != MUON_OK) optimizer->timeline.measured_speed = before;
   return status;
 }
 
 static muon_status run(muon_optimizer *optimizer, muon_rank_speed *speeds, int64_t *moved,
                        void *stream) {
-  const muon_world *world = optimizer->client.channel.world;
-  rebalancing b = {optimizer};
-  const muon_status status = rebalance(&b, stream);
-  if (status == MUON_OK && speeds && b.speeds)
-    memcpy(speeds, b.speeds, (size_t)world->link.size * sizeof *speeds);
-  if (status == MUON_OK && moved) *moved = b.moved;
-  free(b.speeds);
-  if (world->broken) return status;
-  free(b.planned.data);
-  free(b.samples.data);
-  return status;
+  const muon_channel channel = optimizer->client.channel;
+  const muon_call call = MUON_CALL_REBALANCE;
+  const int32_t ranks = channel.world->link.size;
+  MUON_AUTOFREE muon_bytes table = {0};
+  MUON_AUTOFREE muon_bytes samples = {0};
+  MUON_AUTOFREE muon_rank_speed *found = muon_allocate(ranks, sizeof *found);
+  muon_status status = found ? measure(optimizer, &table, &samples) : MUON_ERROR_MEMORY;
+  MUON_TRY(muon_channel_agree(channel, call, status, &table, muon_fold_or));
+  MUON_TRY(muon_channel_agree(channel, call, MUON_OK, &samples, muon_fold_append));
+  double *planned = (double *)table.data;
+  bool replan = false;
+  int64_t count = 0;
+  status = muon_speeds_estimate((muon_speed_sample *)samples.data,
+                                samples.size / (int64_t)sizeof(muon_speed_sample), ranks, planned,
+                                found, &replan);
+  MUON_TRY(muon_channel_agree(channel, call, status, NULL, NULL));
+  if (replan) MUON_TRY(replan_at(optimizer, planned[optimizer->timeline.rank], stream, &count));
+  if (speeds && found) memcpy(speeds, found, (size_t)ranks * sizeof *speeds);
+  if (moved) *moved = count;
+  return MUON_OK;
 }
 
 muon_status muon_rebalance_serve(muon_optimizer *optimizer) {
@@ -138,8 +124,7 @@ muon_status muon_rebalance_serve(muon_optimizer *optimizer) {
 
 muon_status muon_optimizer_rebalance(muon_optimizer *optimizer, muon_rank_speed *speeds,
                                      int64_t *moved, void *stream) {
-  MUON_HOLD(muon_optimizer_world(optimizer));
-  MUON_TRY(muon_world_ready(held, MUON_CALL_REBALANCE));
+  MUON_ENTER(optimizer, MUON_CALL_REBALANCE);
   MUON_TRY(muon_channel_agree(optimizer->client.channel, MUON_CALL_REBALANCE,
                               muon_state_sound(&optimizer->engine->state), NULL, NULL));
   return run(optimizer, speeds, moved, stream);

@@ -1,7 +1,6 @@
 /* The public calls that report on an optimizer's share of the work, and on its steps. */
 #include "optimizer/optimizer.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 muon_stats muon_stats_get(const muon_optimizer *optimizer) {
@@ -24,21 +23,19 @@ muon_stats muon_stats_get(const muon_optimizer *optimizer) {
 
 static muon_status share_stats(muon_optimizer *optimizer, muon_stats *all) {
   const muon_channel channel = optimizer->client.channel;
-  muon_bytes table = {0};
+  MUON_AUTOFREE muon_bytes table = {0};
   muon_stats *own = NULL;
-  muon_status status = muon_table_open(channel.world, &table, sizeof *own, (void **)&own);
+  const muon_status status = muon_table_open(channel.world, &table, sizeof *own, (void **)&own);
   if (status == MUON_OK) *own = muon_stats_get(optimizer);
-  status = muon_channel_agree(channel, MUON_CALL_STATS, status, &table, muon_fold_or);
-  if (status == MUON_OK && all) memcpy(all, table.data, (size_t)table.size);
-  if (!channel.world->broken) free(table.data);
-  return status;
+  MUON_TRY(muon_channel_agree(channel, MUON_CALL_STATS, status, &table, muon_fold_or));
+  if (all) memcpy(all, table.data, (size_t)table.size);
+  return MUON_OK;
 }
 
 muon_status muon_stats_serve(muon_optimizer *optimizer) { return share_stats(optimizer, NULL); }
 
 muon_status muon_stats_gather(muon_optimizer *optimizer, muon_stats *all) {
-  MUON_HOLD(muon_optimizer_world(optimizer));
-  MUON_TRY(muon_world_ready(held, MUON_CALL_STATS));
+  MUON_ENTER(optimizer, MUON_CALL_STATS);
   const muon_status status =
       all ? MUON_OK : MUON_FAIL(MUON_ERROR_ARGUMENT, "muon_stats_gather: the array is NULL");
   MUON_TRY(muon_channel_agree(optimizer->client.channel, MUON_CALL_STATS, status, NULL, NULL));

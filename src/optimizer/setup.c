@@ -96,7 +96,7 @@ muon_status muon_engine_create(const muon_engine_args *args, muon_engine **engin
   for (size_t i = 0; status == MUON_OK && i < sizeof stages / sizeof *stages; i++)
     status = muon_channel_agree(args->channel, args->call, stages[i].run(&setup), &setup.payload,
                                 stages[i].fold);
-  if (!setup.world->broken) free(setup.payload.data);
+  free(setup.payload.data);
   free(setup.holdings.data);
   free(setup.parameters);
   free(setup.members);

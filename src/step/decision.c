@@ -62,7 +62,7 @@ muon_status muon_decision_create(muon_decision *d) {
 }
 
 void muon_decision_destroy(muon_decision *d) {
-  if (d->payload.data && !d->state->channel.world->broken) free(d->payload.data);
+  free(d->payload.data);
   free(d->pieces);
   free(d->parameters);
 }
@@ -351,13 +351,6 @@ muon_status muon_decision_reach(muon_decision *d, const muon_bytes *summary) {
 
 bool muon_decision_pending(const muon_decision *d) {
   return d->state->plan->averages && d->state->plan->max_grad_norm > 0;
-}
-
-muon_status muon_fold_sums(muon_bytes *total, const muon_bytes *part) {
-  double *sums = (double *)total->data;
-  const double *terms = (const double *)part->data;
-  for (size_t i = 0; i < (size_t)total->size / sizeof *sums; i++) sums[i] += terms[i];
-  return MUON_OK;
 }
 
 muon_status muon_decision_complete(muon_decision *d) {

@@ -61,8 +61,6 @@ muon_status muon_decision_complete(muon_decision *d);
 /* Fills the queue's host tallies for this rank's pieces: all, or with projections the uneven. */
 muon_status muon_gradients_measure(const muon_decision *d, bool project);
 muon_status muon_gradient_check(const muon_plan *plan, int64_t piece, const muon_tensor *gradient);
-/* Adds payloads that are arrays of doubles. */
-muon_status muon_fold_sums(muon_bytes *total, const muon_bytes *part);
 
 static inline muon_storage muon_decision_gradient(const muon_decision *d, int64_t piece) {
   const muon_plan *plan = d->state->plan;

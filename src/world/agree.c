@@ -12,23 +12,6 @@ enum { GRACE_MS = 1000 };
 /* A parent receives as many payloads at once as fit in this, and at least one. */
 enum { PARTS_BYTES = 16 << 20, PART_ALIGNMENT = 16 };
 
-muon_status muon_fold_append(muon_bytes *total, const muon_bytes *part) {
-  return muon_bytes_append(total, part->data, part->size);
-}
-
-muon_status muon_fold_or(muon_bytes *total, const muon_bytes *part) {
-  MUON_CHECK(total->size == part->size, MUON_ERROR_MISMATCH, "ranks pass different sizes");
-  unsigned char *bits = (unsigned char *)total->data;
-  for (int64_t i = 0; i < part->size; i++) bits[i] |= (unsigned char)part->data[i];
-  return MUON_OK;
-}
-
-muon_status muon_fold_equal(muon_bytes *total, const muon_bytes *part) {
-  MUON_CHECK(total->size == part->size && memcmp(total->data, part->data, (size_t)part->size) == 0,
-             MUON_ERROR_MISMATCH, "ranks pass different values");
-  return MUON_OK;
-}
-
 muon_status muon_world_break(muon_world *world, muon_status status) {
   if (status != MUON_OK && !world->broken) {
     world->broken = true;
@@ -357,7 +340,9 @@ muon_status muon_agree_advance(muon_world *world, bool block, bool *done) {
 muon_status muon_agree(muon_world *world, const muon_collective *collective) {
   bool done = false;
   MUON_TRY(muon_agree_start(world, collective));
-  return muon_agree_advance(world, true, &done);
+  const muon_status status = muon_agree_advance(world, true, &done);
+  if (world->broken && collective->payload) *collective->payload = (muon_bytes){0};
+  return status;
 }
 
 muon_status muon_channel_agree(muon_channel channel, muon_call call, muon_status status,

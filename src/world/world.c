@@ -76,10 +76,7 @@ static muon_status join(muon_world *world, const muon_world_options *options) {
   world->timeout_ms = DEFAULT_TIMEOUT_MS;
   muon_status status = find_timeout(options, &world->timeout_ms);
   if (status == MUON_OK) status = introduce(world, options && options->service, &table);
-  status = muon_agree(world, &(muon_collective){.call = MUON_CALL_JOIN,
-                                                .status = status,
-                                                .payload = &table,
-                                                .fold = muon_fold_or});
+  status = muon_channel_agree((muon_channel){world}, MUON_CALL_JOIN, status, &table, muon_fold_or);
   world->ranks = (muon_rank_info *)table.data;
   MUON_TRY(status);
   return count_roles(world);
@@ -199,17 +196,12 @@ static muon_status offer(const muon_world *world, const void *mine, int64_t byte
 muon_status muon_world_allgather(muon_world *world, const void *mine, int64_t bytes, void *all) {
   MUON_HOLD(world);
   MUON_TRY(muon_world_ready(world, MUON_CALL_ALLGATHER));
-  muon_bytes table = {0};
+  MUON_AUTOFREE muon_bytes table = {0};
   const muon_status offered = offer(world, mine, bytes, all, &table);
-  const muon_status status = muon_agree(world, &(muon_collective){.call = MUON_CALL_ALLGATHER,
-                                                                  .status = offered,
-                                                                  .payload = &table,
-                                                                  .fold = muon_fold_or});
-  if (status == MUON_OK && offered == MUON_OK) {
-    memcpy(all, table.data, (size_t)(bytes * world->info.trainers));
-  }
-  if (!world->broken) free(table.data);
-  return status;
+  MUON_TRY(muon_channel_agree((muon_channel){world}, MUON_CALL_ALLGATHER, offered, &table,
+                              muon_fold_or));
+  if (offered == MUON_OK) memcpy(all, table.data, (size_t)(bytes * world->info.trainers));
+  return offered;
 }
 
 /* The lock cannot be held while it is freed. */

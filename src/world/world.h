@@ -3,29 +3,22 @@
 #ifndef MUON_WORLD_H
 #define MUON_WORLD_H
 
+#include "world/fold.h"
 #include "world/link.h"
 #include "world/tree.h"
 
 #include <pthread.h>
 
-/* Folds `part` into `total`. Neither is empty. The order of the folds is fixed by the world's size,
- * but is not rank order. An error is reported on all ranks. */
-typedef muon_status (*muon_fold)(muon_bytes *total, const muon_bytes *part);
-
-muon_status muon_fold_append(muon_bytes *total, const muon_bytes *part);
-/* Bitwise or, for tables in which each rank fills its own entries and zeroes the rest. */
-muon_status muon_fold_or(muon_bytes *total, const muon_bytes *part);
-/* Makes `table` such a table, zeroed, and points at this rank's entry. */
+/* Makes `table` a payload for muon_fold_or(), zeroed, and points at this rank's entry. */
 muon_status muon_table_open(const muon_world *world, muon_bytes *table, size_t entry_bytes,
                             void **own);
-/* Refuses payloads that differ. */
-muon_status muon_fold_equal(muon_bytes *total, const muon_bytes *part);
 
 typedef struct muon_collective {
   muon_call call;
   int32_t client;     /* its id, or 0 */
   muon_status status; /* this rank's so far; the cause of an error is muon_last_error() */
-  /* This rank's part, then the whole. It may be NULL or empty, which adds nothing. */
+  /* This rank's part, then the whole. It may be NULL or empty, which adds nothing. If the world
+   * breaks, messages may still point into it, so it is emptied without being freed. */
   muon_bytes *payload;
   muon_fold fold;
   /* Service ranks neither hear of it nor hold it up. Trainers come first, so the tree without the
