@@ -1,8 +1,9 @@
 """Signals on several ranks. Those that lose the world each get a process group of their own."""
 
 import contextlib
-import logging.handlers
+import logging
 import signal
+from functools import partial
 
 import pytest
 import torch.distributed as dist
@@ -24,13 +25,42 @@ def alarm(seconds, handler=signal.default_int_handler):
         signal.signal(signal.SIGALRM, previous)
 
 
-def expect_interrupted_wait(optimizer, peers):
-    log = logging.handlers.BufferingHandler(10)
-    logging.getLogger("muonshard").addHandler(log)
-    with pytest.raises(KeyboardInterrupt), alarm(1):
+@contextlib.contextmanager
+def when_told_to_press_again(react):
+    """Yields the lines that are logged in the block."""
+    lines = []
+
+    def note(record):
+        lines.append(record.getMessage())
+        if "Ctrl-C again" in lines[-1]:
+            react()
+
+    logging.getLogger("muonshard").addFilter(note)
+    try:
+        yield lines
+    finally:
+        logging.getLogger("muonshard").removeFilter(note)
+
+
+def press_ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def expect_interrupted_wait(optimizer, peers, signals):
+    told = when_told_to_press_again(press_ctrl_c)
+    with told as lines, pytest.raises(KeyboardInterrupt), alarm(0.5):
         step(optimizer, gradient_a())
-    logging.getLogger("muonshard").removeHandler(log)
-    assert log.buffer[-1].getMessage().endswith(f"for {peers}")
+    assert sum("Ctrl-C again" in line for line in lines) == signals - 1
+    assert lines[-1].endswith(f"for {peers}")
+
+
+def step_with_ctrl_c(optimizer, react):
+    """The rate becomes 2, since a step reads only one that has changed."""
+    optimizer.param_groups[0]["lr"] = lr = Signalling(2)
+    lr.numbers = [signal.SIGINT]
+    with when_told_to_press_again(react), pytest.raises(KeyboardInterrupt):
+        step(optimizer, gradient_a())
+    optimizer.param_groups[0]["lr"] = 2
 
 
 def check_a_wait_for_a_peer_can_be_interrupted_and_names_it():
@@ -40,15 +70,47 @@ def check_a_wait_for_a_peer_can_be_interrupted_and_names_it():
         return
     optimizer = bare([weight], process_group=group)
     if rank == 0:  # before the ranks have connected, which loses nothing
-        expect_interrupted_wait(optimizer, "ranks 1, 2")
+        expect_interrupted_wait(optimizer, "ranks 1, 2", signals=1)
     dist.barrier(group)
     step(optimizer, gradient_a())
     if rank == 0:
-        expect_interrupted_wait(optimizer, "ranks 1, 2")
+        expect_interrupted_wait(optimizer, "ranks 1, 2", signals=2)
     dist.barrier(group)
     with pytest.raises(muonshard.Error):
         step(optimizer, gradient_a())
     near(weight, -update_u())
+
+
+@on(2)
+def check_one_ctrl_c_lets_a_late_peer_come_and_loses_nothing(group, rank):
+    store = group.get_group_store()
+    for peer_steps in (True, False):
+        weight = zeros(2, 2)
+        optimizer = bare([weight], process_group=group)
+        step(optimizer, gradient_a())
+        key = f"told {peer_steps}"
+        if rank == 0:
+            step_with_ctrl_c(optimizer, partial(store.set, key, ""))
+        else:
+            optimizer.param_groups[0]["lr"] = 2
+            store.wait([key])
+            if peer_steps:
+                step(optimizer, gradient_a())
+        optimizer.save_checkpoint(scratch(key))
+        near(weight, -(1 + 2 * peer_steps) * update_u(), 0.03)
+
+
+def check_a_second_ctrl_c_ends_a_wait_even_if_its_handler_wants_to_save():
+    group, rank = dist.new_group([0, 1]), dist.get_rank()
+    if rank > 1:
+        return
+    optimizer = bare([zeros(2, 2)], process_group=group)
+    step(optimizer, gradient_a())
+    if rank == 0:
+        previous = signal.signal(signal.SIGINT, lambda *_: optimizer.state_dict())
+        step_with_ctrl_c(optimizer, press_ctrl_c)
+        signal.signal(signal.SIGINT, previous)
+    dist.barrier(group)
 
 
 @on(2)

@@ -31,9 +31,7 @@ from .library import Error, callback_failures
 _OBJECT_TAG = 100  # past the library's slots
 _UNUSED_TAG = 101
 _NO_DEADLINE = timedelta(days=365)
-_PERIOD_SECONDS = 0.2
-# A peer that is only a little late still gets its whole step, and Ctrl-C takes under a second.
-_INTERRUPTIBLE_AFTER_SECONDS = 0.5
+_PERIOD_SECONDS = 0.2  # between a watcher's looks at a wait
 _NAMED_RANKS = 8
 
 _log = logging.getLogger("muonshard")
@@ -54,17 +52,31 @@ class Watcher:
         self._report_seconds = 10.0
         self.advice = ""  # what a user can do about a long wait in the current call
 
-    def look(self, seconds: float, peers: Callable[[], Iterable[int]], in_step: bool) -> None:
-        """Raises what a signal's handler raises."""
+    def look(
+        self,
+        seconds: float,
+        peers: Callable[[], Iterable[int]],
+        *,
+        in_step: bool = False,
+        free_to_leave: bool = False,
+    ) -> None:
+        """Raises to end the wait: for one signal if it is `free_to_leave`, or else for a second."""
         if seconds >= self._report_seconds:
             self._report_seconds *= 2
             self._report("has waited", seconds, peers())
-        if seconds >= _INTERRUPTIBLE_AFTER_SECONDS:
-            try:
-                signals.run_due(only_if_insisted=in_step)
-            except BaseException:
-                self._report("was interrupted after waiting", seconds, peers())
-                raise
+        try:
+            if free_to_leave:
+                signals.run_due()
+            elif signals.answer_in_wait(state_is_whole=not in_step):
+                _log.warning(
+                    "muonshard: rank %d will stop after this call, which waits for %s. Press Ctrl-C"
+                    " again to give up now, and lose the connections that a save needs",
+                    self._rank,
+                    name_ranks(peers()),
+                )
+        except BaseException:
+            self._report("was interrupted after waiting", seconds, peers())
+            raise
 
     def _report(self, what: str, seconds: float, peers: Iterable[int]) -> None:
         text = f"muonshard: rank {self._rank} {what} {seconds:.0f} s for {name_ranks(peers)}"
@@ -248,7 +260,7 @@ class Link:
                     waited = time.monotonic() - start
                     if 1000 * waited > timeout_ms:
                         raise Error(f"no answer within {waited:.0f} s from rank {peer}", "timeout")
-                    self.watcher.look(waited, lambda: [peer], in_step=False)
+                    self.watcher.look(waited, lambda: [peer])
             except BaseException:
                 self.close()
                 raise

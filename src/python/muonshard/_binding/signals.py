@@ -4,6 +4,9 @@ Python runs a handler in the main thread, between any two bytecodes, and Ctrl-C'
 exception there. Masking the signal would not help, since the kernel would hand it to another
 thread and Python would still run the handler. So each handler is swapped for one that takes a
 note, and runs when the block ends. A signal that has no Python handler is left alone.
+
+To leave a wait for other ranks loses the connections to them, and no rank can know whether a peer
+is late or will never come. So the user decides: a signal lets the call end, and a second gives up.
 """
 
 import _signal  # type: ignore[import-not-found]  # signal's wrappers make a scan 30 times as slow
@@ -43,11 +46,15 @@ class _Deferral:
         self.handlers: dict[int, _Handler] = {}
         self.pending: dict[int, FrameType | None] = {}
         self.postponed: set[int] = set()
+        self.held: tuple[int, BaseException] | None = None  # a signal, and what its handler raised
         self.in_handler = False
         self.insisted = False
+        self.announced = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.open:
+            if self.held:
+                self.insisted |= number in (_signal.SIGINT, self.held[0])
             self.insisted |= number == _signal.SIGINT and number in self.pending
             self.pending[number] = frame
         else:
@@ -75,6 +82,14 @@ class _Deferral:
         finally:
             self.in_handler = False
 
+    def due(self) -> list[int]:
+        return [number for number in self.pending if number not in self.postponed]
+
+    def raise_held(self) -> None:
+        if self.held:
+            (_, error), self.held = self.held, None
+            raise error
+
     def __exit__(self, *_: object) -> None:
         """Puts the handlers back, and runs each that is due, even if an earlier one raises."""
         _this_thread.deferral = None
@@ -82,12 +97,13 @@ class _Deferral:
         for number, handler in self.handlers.items():
             if _signal.getsignal(number) is self:
                 _swap(number, handler)
-        if self.pending:
+        if self.pending or self.held:
             with ExitStack() as due:
+                # The frames would keep their variables, and so whole optimizers, alive.
+                due.callback(self.pending.clear)
                 for number, frame in reversed(self.pending.items()):
                     due.callback(self.handlers[number], number, frame)
-        # The frames would keep their variables, and so whole optimizers, alive.
-        self.pending.clear()
+                self.raise_held()
 
 
 class _Thread(threading.local):
@@ -108,13 +124,38 @@ def deferred() -> AbstractContextManager[None]:
     return _Deferral()
 
 
-def run_due(only_if_insisted: bool = False) -> None:
-    """Inside `deferred()`, runs the handlers that are due, so that one may end a long wait.
+def run_due() -> None:
+    """Inside `deferred()`, runs the handlers that are due, and raises what they raise or raised.
 
     A handler that calls the optimizer, as to save, is stopped there and run again after the block.
-    To insist is to press Ctrl-C twice.
+    """
+    if deferral := _this_thread.deferral:
+        for number in deferral.due():
+            deferral.run_early(number)
+        deferral.raise_held()
+
+
+def answer_in_wait(state_is_whole: bool) -> bool:
+    """Lets signals act on a wait for other ranks. Raises if the user insists, with a second one.
+
+    Otherwise handlers run only if `state_is_whole`, and what one raises is held until the block
+    ends. Returns True the first time that an exception or a Ctrl-C waits for that.
     """
     deferral = _this_thread.deferral
-    if deferral and (deferral.insisted or not only_if_insisted):
-        for number in set(deferral.pending) - deferral.postponed:
+    if deferral is None:
+        return False
+    if deferral.insisted:
+        deferral.insisted = False
+        run_due()
+        if _signal.SIGINT in deferral.postponed:  # its handler wants to save, which it cannot yet
+            raise KeyboardInterrupt
+    for number in deferral.due() if state_is_whole and not deferral.held else ():
+        try:
             deferral.run_early(number)
+        except BaseException as error:
+            deferral.held = (number, error)
+            break
+    if deferral.announced:
+        return False
+    deferral.announced = bool(deferral.held) or _signal.SIGINT in deferral.pending
+    return deferral.announced

@@ -50,7 +50,7 @@ def _await_all(store: dist.Store, number: int, group: dist.ProcessGroup, timeout
         waited = time.monotonic() - start
         if 1000 * waited > timeout_ms:
             raise Error(f"no answer within {waited:.0f} s from {name_ranks(absent())}", "timeout")
-        watcher.look(waited, absent, in_step=False)
+        watcher.look(waited, absent, free_to_leave=True)
         time.sleep(min(_POLL_SECONDS + waited / 8, 0.2))
 
 
@@ -75,7 +75,7 @@ def _callback_of(watcher: Watcher, link: Link | None) -> Any:
         wait = pointer.contents
         peers = [message.peer for message in wait.messages[: wait.count] if not message.done]
         try:
-            watcher.look(wait.waited_ms / 1000, lambda: peers, wait.in_step)
+            watcher.look(wait.waited_ms / 1000, lambda: peers, in_step=wait.in_step)
         except BaseException as error:
             callback_failures.append(Interruption(error))
             if link:
