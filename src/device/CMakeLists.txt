@@ -12,5 +12,5 @@ set_property(SOURCE cpu/cholesky.c cpu/factor.c cpu/exact.c TARGET_DIRECTORY muo
              PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
 # Instrumenting their unrolled loops takes the compiler minutes, so the sanitizers and the fuzzers
 # leave them out. Their tests fill the memory around each operand with NaN instead.
-set_property(SOURCE cpu/cholesky.c cpu/direct.c cpu/fixed.c cpu/inverses.c cpu/thin.c
+set_property(SOURCE cpu/cholesky.c cpu/direct.c cpu/fixed.c cpu/inverses.c cpu/lanes.c cpu/thin.c
              TARGET_DIRECTORY muon_core APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all)

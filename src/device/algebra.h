@@ -118,9 +118,9 @@ MUON_INLINE float muon_owed_to(const float *owed, int64_t matrix, int32_t power)
 }
 
 /* Element (r, c) of matrix i is data[i stride + r ld + c], or data[i stride + c ld + r] if the
- * stack is transposed. `data`, `ld` and `stride` are multiples of 16 bytes, while `rows` and `cols`
- * are arbitrary. A stack may be a block of a larger one, so what lies between its rows is never
- * used or written. Only a product's `a` and `b` are ever transposed. */
+ * stack is transposed. `data`, `ld` and `stride` are multiples of 16 bytes, except for fp32 on the
+ * CPU, while `rows` and `cols` are arbitrary. A stack may be a block of a larger one, so what lies
+ * between its rows is never used or written. Only a product's `a` and `b` are ever transposed. */
 typedef struct muon_stack {
   void *data;
   muon_dtype type; /* MUON_F32 or muon_half_type() */
@@ -305,6 +305,8 @@ typedef struct muon_gain {
 
 typedef muon_status (*muon_task)(muon_device *worker, int32_t slot, int64_t index, void *context);
 
+typedef struct muon_lanes muon_lanes;
+
 struct muon_algebra {
   int64_t leaf; /* the largest side that inverse_cholesky takes; a multiple of 16 */
 
@@ -376,6 +378,30 @@ struct muon_algebra {
    * worker's operations finish before they return, and its memory is the host's. */
   muon_status (*spread)(muon_device *device, int64_t count, double flops, muon_task task,
                         void *context);
+
+  const muon_lanes *lanes; /* NULL except on the CPU */
+};
+
+#define MUON_LANE_COUNT INT64_C(16)
+
+/* A task's operations on tiny matrices, with one in each lane of the CPU's vectors.
+ *
+ * A stack's matrices are interleaved in groups of MUON_LANE_COUNT: each is dense, whatever its
+ * `ld`, and an element is followed by the same one of the group's other matrices. A work has whole
+ * groups, spare memory for one, and a single job. That job's gradient and update are dense matrices
+ * that follow each other, in fp32 or, for the update, fp16. Any flag only means that the matrix has
+ * to be run alone. */
+struct muon_lanes {
+  /* Only what gram_rational's fractions need: products without sums, an audit and sum_inverses. Of
+   * x x^T, only the lower triangle is stored. */
+  muon_algebra algebra;
+  bool (*suits)(const muon_device *device, int64_t rows, int64_t cols);
+  /* Room for a frame of a group, or of 4096 elements in all. It lasts until the task calls an
+   * operation of the device's own algebra. */
+  void *(*memory)(muon_device *worker);
+  /* In place of prepare: scales the job's gradients to that norm. It flags those whose own norm is
+   * extreme, or not well above their `eps`. */
+  void (*interleave)(const muon_work *work, const muon_stack *x, float norm, const float *eps);
 };
 
 /* The 16-bit type of a kind of device's stacks. */

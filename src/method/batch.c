@@ -3,8 +3,10 @@
  * afterwards.
  *
  * A GPU runs a batch as stacks, and repairs flagged matrices when the batch is finished. The CPU
- * gives each thread one matrix at a time, from momentum to repair, so that it stays in cache. */
+ * gives each thread one matrix at a time, from momentum to repair, so that it stays in cache. Tiny
+ * matrices go many at a time (lanes.h). */
 #include "method/frame.h"
+#include "method/lanes.h"
 #include "method/series.h"
 
 enum { REDONE = 1, DROPPED = 2 };
@@ -87,6 +89,7 @@ typedef struct task_list {
   int64_t slot_bytes;
   int64_t slots;
   int64_t matrices_per_task;
+  int64_t lanes_width;
 } task_list;
 
 /* Takes one matrix from momentum to update, unless it leaves flags that call for more. */
@@ -102,10 +105,11 @@ static muon_status attempt(const muon_frame *frame, bool advance, int32_t *flags
 }
 
 /* If bf16 does not do for a matrix, for any reason, it starts again in fp32. */
-static muon_status run_alone(const muon_frame *frame, void *scratch, int32_t *outcome) {
+static muon_status run_alone(const muon_frame *frame, bool advance, void *scratch,
+                             int32_t *outcome) {
   muon_frame single;
   int32_t flags = 0;
-  MUON_TRY(attempt(frame, true, &flags));
+  MUON_TRY(attempt(frame, advance, &flags));
   if (!is_empty(flags) && muon_has_failed(flags) && frame->x.type != MUON_F32) {
     muon_frame_place(frame->work.device, frame->recipe, MUON_F32, 1, NULL, scratch, &single);
     single.work.jobs = frame->work.jobs;
@@ -127,12 +131,11 @@ static void foresee(const muon_frame *frame, muon_view weight, const muon_job *n
     muon_frame_algebra(frame)->foresee(frame->work.device, views, rows, cols);
 }
 
-static muon_status run_task(muon_device *worker, int32_t slot, int64_t task, void *context) {
-  const task_list *tasks = context;
+/* Takes matrices [first, end) one by one. */
+static muon_status run_each(muon_device *worker, int32_t slot, const task_list *tasks,
+                            int64_t first, int64_t end, bool advance) {
   const muon_batch *batch = tasks->batch;
   char *scratch = (char *)batch->scratch + slot * tasks->slot_bytes;
-  const int64_t first = task * tasks->matrices_per_task;
-  const int64_t end = muon_min(first + tasks->matrices_per_task, batch->count);
   muon_frame frame;
   muon_frame_place(worker, batch->recipe, tasks->type, 1, NULL, scratch, &frame);
   /* An update that is only scratch goes where the thread's last one was, which is in the cache.
@@ -149,14 +152,29 @@ static muon_status run_task(muon_device *worker, int32_t slot, int64_t task, voi
     frame.work.jobs = &job;
     frame.redone = &redone;
     foresee(&frame, weight, i + 1 < end ? &next.job : &(muon_job){0});
-    MUON_TRY(run_alone(&frame, scratch, &batch->flags[i]));
+    MUON_TRY(run_alone(&frame, advance, scratch, &batch->flags[i]));
     if (weight.data) MUON_TRY(blend(&frame, weight, job.decay, job.rate, job.update));
+  }
+  return MUON_OK;
+}
+
+static muon_status run_task(muon_device *worker, int32_t slot, int64_t task, void *context) {
+  const task_list *tasks = context;
+  const muon_batch *batch = tasks->batch;
+  const int64_t first = task * tasks->matrices_per_task;
+  const int64_t end = muon_min(first + tasks->matrices_per_task, batch->count);
+  if (tasks->lanes_width == 0) return run_each(worker, slot, tasks, first, end, true);
+  for (int64_t i = first; i < end; i += tasks->lanes_width)
+    MUON_TRY(muon_lanes_run(worker, batch, i, muon_min(tasks->lanes_width, end - i)));
+  for (int64_t i = first; i < end; i++) {
+    if (batch->flags[i]) MUON_TRY(run_each(worker, slot, tasks, i, i + 1, false));
   }
   return MUON_OK;
 }
 
 /* What a matrix costs the CPU beyond its arithmetic, in FLOPs that take as long. */
 #define FLOPS_PER_MATRIX 2e5
+#define FLOPS_PER_LANE 1e3
 #define FLOPS_PER_ELEMENT 128
 /* A task takes about a millisecond's worth of matrices, if that leaves each thread a few tasks. */
 #define FLOPS_PER_TASK 3e8
@@ -164,13 +182,20 @@ static muon_status run_task(muon_device *worker, int32_t slot, int64_t task, voi
 
 static muon_status spread(muon_device *device, const muon_batch *batch) {
   const muon_recipe *recipe = batch->recipe;
-  const double flops = muon_recipe_flops(recipe).total + FLOPS_PER_MATRIX +
+  const int64_t width = muon_lanes_width(device, recipe);
+  const double flops = muon_recipe_flops(recipe).total +
+                       (width ? FLOPS_PER_LANE : FLOPS_PER_MATRIX) +
                        FLOPS_PER_ELEMENT * (double)(recipe->rows * recipe->cols);
-  const int64_t per_task =
+  const int64_t wanted =
       muon_min(1 + (int64_t)(FLOPS_PER_TASK / flops),
                muon_max(batch->count / ((int64_t)TASKS_PER_THREAD * device->threads), 1));
-  task_list tasks = {batch, fastest_type(device, recipe), slot_bytes(device, recipe),
-                     muon_min(batch->count, device->threads), per_task};
+  const int64_t per_task = muon_round_up(wanted, muon_max(width, 1));
+  task_list tasks = {batch,
+                     fastest_type(device, recipe),
+                     slot_bytes(device, recipe),
+                     muon_min(batch->count, device->threads),
+                     per_task,
+                     width};
   return device->table->algebra->spread(device, muon_ceil_div(batch->count, per_task),
                                         flops * (double)per_task, run_task, &tasks);
 }

@@ -10,10 +10,12 @@ static void *take_bytes(muon_pool *from, int64_t bytes) {
 }
 
 /* Rows start on cache lines. On the CPU they lie an odd number of lines apart, or a column would
- * fall into a few sets of the cache. Short rows have the least padding that a device allows. */
+ * fall into a few sets of the cache. Short rows have the least padding that a device allows, which
+ * on the CPU is none. */
 static int64_t leading_dimension(muon_device_kind device, muon_dtype type, int64_t cols) {
   const int64_t line = 64 / muon_dtype_bytes(type);
-  if (cols <= 64) return muon_round_up(cols, device == MUON_DEVICE_CPU && type == MUON_F32 ? 4 : 8);
+  if (cols <= 64)
+    return device == MUON_DEVICE_CPU && type == MUON_F32 ? cols : muon_round_up(cols, 8);
   return device == MUON_DEVICE_CPU ? (muon_ceil_div(cols, line) | 1) * line
                                    : muon_round_up(cols, 2 * line);
 }
@@ -42,7 +44,7 @@ muon_footprint muon_frame_place(muon_device *device, const muon_recipe *recipe, 
                                 int64_t count, void *kept, void *scratch, muon_frame *frame) {
   const int64_t n = padded(type, muon_min(recipe->rows, recipe->cols));
   const muon_algebra *algebra = device->table->algebra;
-  *frame = (muon_frame){.work = {.device = device, .count = count}, .recipe = recipe, .n = n};
+  *frame = (muon_frame){{.device = device, .count = count}, recipe, algebra, n};
   muon_pool lasting = {kept, count, recipe->device};
   muon_pool passing = {scratch, count, recipe->device};
   /* The CPU repairs a matrix at once, so it keeps nothing. */
@@ -60,6 +62,21 @@ muon_footprint muon_frame_place(muon_device *device, const muon_recipe *recipe, 
   }
   frame->work.spare = take_bytes(&passing, frame->work.spare_bytes);
   return (muon_footprint){lasting.used, passing.used};
+}
+
+void muon_frame_place_in_lanes(muon_device *worker, const muon_recipe *recipe, int64_t count,
+                               muon_job *dense, muon_frame *frame) {
+  const muon_lanes *lanes = worker->table->algebra->lanes;
+  const int64_t bytes = recipe->rows * recipe->cols * (int64_t)sizeof(float);
+  muon_pool pool = {lanes->memory(worker), count, recipe->device};
+  *frame = (muon_frame){
+      {worker, count, dense}, recipe, &lanes->algebra, muon_min(recipe->rows, recipe->cols)};
+  frame->work.flags = take_bytes(&pool, count * (int64_t)sizeof(int32_t));
+  frame->work.spare = take_bytes(&pool, MUON_LANE_COUNT * bytes);
+  /* The inputs are done with before the updates arrive. */
+  const muon_view view = {take_bytes(&pool, count * bytes), MUON_F32, recipe->cols, 1};
+  *dense = (muon_job){.gradient = view, .update = view};
+  muon_methods[recipe->method]->place(frame, MUON_F32, &pool, &pool);
 }
 
 muon_frame muon_frame_select(const muon_frame *frame, int64_t matrix) {

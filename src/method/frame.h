@@ -65,6 +65,7 @@ typedef struct muon_streaming_buffers {
 typedef struct muon_frame {
   muon_work work;
   const muon_recipe *recipe;
+  const muon_algebra *algebra; /* the device's, or that of its lanes */
   int64_t n;
   /* These outlast other batches, so that a repair can start from them. */
   muon_stack x;
@@ -138,6 +139,10 @@ muon_stack muon_take_like_x(const muon_frame *frame, muon_pool *from, muon_dtype
 muon_footprint muon_frame_place(muon_device *device, const muon_recipe *recipe, muon_dtype type,
                                 int64_t count, void *kept, void *scratch, muon_frame *frame);
 
+/* The same for the device's lanes, in their own memory. `dense` becomes the frame's job. */
+void muon_frame_place_in_lanes(muon_device *worker, const muon_recipe *recipe, int64_t count,
+                               muon_job *dense, muon_frame *frame);
+
 /* Narrows the frame to one matrix. */
 muon_frame muon_frame_select(const muon_frame *frame, int64_t matrix);
 
@@ -147,7 +152,7 @@ muon_status muon_frame_send_flags(const muon_frame *frame);
 muon_status muon_frame_take_flags(const muon_frame *frame, int32_t *flags);
 
 static inline const muon_algebra *muon_frame_algebra(const muon_frame *frame) {
-  return frame->work.device->table->algebra;
+  return frame->algebra;
 }
 
 /* Whether a GPU may hold this recipe's X in fp16. */

@@ -1,5 +1,5 @@
-/* What the CPU's own kernels (direct.c, fixed.c, thin.c and inverses.c) share. They need AVX-512
- * with VNNI, and other processors multiply with oneDNN instead (product.c).
+/* What the CPU's own kernels (direct.c, fixed.c, thin.c, inverses.c and lanes.c) share. They need
+ * AVX-512 with VNNI, and other processors multiply with oneDNN instead (product.c).
  *
  * A kernel holds a block of the result in registers: MUON_BLOCK_ROWS rows of up to
  * MUON_BLOCK_VECTORS vectors. When its terms are summed, muon_block_finish() adds the rest of the
@@ -37,6 +37,32 @@ typedef struct muon_corner {
 
 static inline __mmask16 muon_first_lanes(int64_t count) {
   return count >= MUON_VECTOR ? 0xFFFF : (__mmask16)((1U << count) - 1);
+}
+
+MUON_UNROLLED void muon_transpose_vectors(__m512 x[MUON_VECTOR]) {
+  __m512 y[MUON_VECTOR];
+#pragma GCC unroll 4
+  for (int i = 0; i < MUON_VECTOR; i += 4) {
+    const __m512 low01 = _mm512_unpacklo_ps(x[i], x[i + 1]);
+    const __m512 high01 = _mm512_unpackhi_ps(x[i], x[i + 1]);
+    const __m512 low23 = _mm512_unpacklo_ps(x[i + 2], x[i + 3]);
+    const __m512 high23 = _mm512_unpackhi_ps(x[i + 2], x[i + 3]);
+    y[i] = _mm512_shuffle_ps(low01, low23, 0x44);
+    y[i + 1] = _mm512_shuffle_ps(low01, low23, 0xEE);
+    y[i + 2] = _mm512_shuffle_ps(high01, high23, 0x44);
+    y[i + 3] = _mm512_shuffle_ps(high01, high23, 0xEE);
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; i++) {
+    const __m512 even_top = _mm512_shuffle_f32x4(y[i], y[i + 4], 0x88);
+    const __m512 odd_top = _mm512_shuffle_f32x4(y[i], y[i + 4], 0xDD);
+    const __m512 even_bottom = _mm512_shuffle_f32x4(y[i + 8], y[i + 12], 0x88);
+    const __m512 odd_bottom = _mm512_shuffle_f32x4(y[i + 8], y[i + 12], 0xDD);
+    x[i] = _mm512_shuffle_f32x4(even_top, even_bottom, 0x88);
+    x[i + 4] = _mm512_shuffle_f32x4(odd_top, odd_bottom, 0x88);
+    x[i + 8] = _mm512_shuffle_f32x4(even_top, even_bottom, 0xDD);
+    x[i + 12] = _mm512_shuffle_f32x4(odd_top, odd_bottom, 0xDD);
+  }
 }
 
 static inline muon_corner muon_corner_at(const muon_epilogue *out, int64_t row, int64_t col,

@@ -225,6 +225,10 @@ muon_status muon_thin_product(const muon_work *work, const muon_product *product
  * positive. */
 bool muon_inverses_sum_lower(const muon_cpu *worker, const muon_inverses *inverses, int64_t matrix);
 
+/* ---- lanes.c ---- */
+
+extern const muon_lanes muon_cpu_lanes;
+
 /* ---- tiled.c ---- */
 
 /* Any product of one matrix, by oneDNN. */

@@ -152,6 +152,9 @@ static void close_device(muon_device *device) {
 static const muon_algebra cpu_algebra = {SHARED_ALGEBRA,
                                          .sum_inverses = muon_cpu_sum_inverses,
                                          .summed_side = muon_cpu_summed_side,
+#ifdef __x86_64__
+                                         .lanes = &muon_cpu_lanes,
+#endif
                                          .foresee = foresee,
                                          .fast_half = muon_cpu_has_amx,
                                          .fixed_point_bytes = muon_cpu_fixed_point_bytes,

@@ -108,32 +108,6 @@ MUON_UNROLLED void round_chunk(const float *from, int64_t ld, __mmask16 used, in
   }
 }
 
-MUON_UNROLLED void transpose(__m512 x[MUON_VECTOR]) {
-  __m512 y[MUON_VECTOR];
-#pragma GCC unroll 4
-  for (int i = 0; i < MUON_VECTOR; i += 4) {
-    const __m512 low01 = _mm512_unpacklo_ps(x[i], x[i + 1]);
-    const __m512 high01 = _mm512_unpackhi_ps(x[i], x[i + 1]);
-    const __m512 low23 = _mm512_unpacklo_ps(x[i + 2], x[i + 3]);
-    const __m512 high23 = _mm512_unpackhi_ps(x[i + 2], x[i + 3]);
-    y[i] = _mm512_shuffle_ps(low01, low23, 0x44);
-    y[i + 1] = _mm512_shuffle_ps(low01, low23, 0xEE);
-    y[i + 2] = _mm512_shuffle_ps(high01, high23, 0x44);
-    y[i + 3] = _mm512_shuffle_ps(high01, high23, 0xEE);
-  }
-#pragma GCC unroll 4
-  for (int i = 0; i < 4; i++) {
-    const __m512 even_top = _mm512_shuffle_f32x4(y[i], y[i + 4], 0x88);
-    const __m512 odd_top = _mm512_shuffle_f32x4(y[i], y[i + 4], 0xDD);
-    const __m512 even_bottom = _mm512_shuffle_f32x4(y[i + 8], y[i + 12], 0x88);
-    const __m512 odd_bottom = _mm512_shuffle_f32x4(y[i + 8], y[i + 12], 0xDD);
-    x[i] = _mm512_shuffle_f32x4(even_top, even_bottom, 0x88);
-    x[i + 4] = _mm512_shuffle_f32x4(odd_top, odd_bottom, 0x88);
-    x[i + 8] = _mm512_shuffle_f32x4(even_top, even_bottom, 0xDD);
-    x[i + 12] = _mm512_shuffle_f32x4(odd_top, odd_bottom, 0xDD);
-  }
-}
-
 /* Copies a chunk of lines that each lie in a row, so that each lies in a lane. */
 MUON_UNROLLED void turn_chunk(const float *from, int64_t ld, int64_t lines, int64_t terms,
                               __m512 *to) {
@@ -147,7 +121,7 @@ MUON_UNROLLED void turn_chunk(const float *from, int64_t ld, int64_t lines, int6
       __builtin_prefetch(row + CHUNK, 0, 2);
       row += i + 1 < lines ? ld : 0;
     }
-    transpose(x);
+    muon_transpose_vectors(x);
 #pragma GCC unroll 16
     for (int i = 0; i < MUON_VECTOR; i++) to[k + i] = x[i];
   }

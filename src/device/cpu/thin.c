@@ -24,13 +24,17 @@ typedef struct thin {
   int64_t length;
 } thin;
 
-static bool is_dense_tall(const muon_stack *x, int64_t lines) {
-  return x->ld == muon_round_up(lines, QUAD);
-}
+/* In a vector of a tall x's rows: the lane where each lane's row starts, and each lane's line. */
+typedef struct places {
+  __m512i starts;
+  __m512i lines;
+} places;
 
-/* The lanes that a tall x has in a vector of its rows. The rest are padding. */
-MUON_UNROLLED unsigned lanes_of_rows(thin x, int side) {
-  return ((1U << x.lines) - 1) * (side == QUAD ? 0x1111U : 0x0101U);
+MUON_UNROLLED places places_in(thin x) {
+  const __m512i lane = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  const __m512i rows = _mm512_cvttps_epi32(_mm512_cvtepi32_ps(lane) / (float)x.lines);
+  const __m512i starts = _mm512_mullo_epi32(rows, _mm512_set1_epi32((int)x.lines));
+  return (places){starts, _mm512_sub_epi32(lane, starts)};
 }
 
 /* ---- x x^T ---- */
@@ -68,25 +72,40 @@ MUON_UNROLLED void wide_gram_block(thin x, int row, int col, gram g) {
   EACH(i, QUAD) { _mm256_storeu_pd(&g[row + i][col], totals_of(sums[i])); }
 }
 
-/* A row meets each of its rotations up to half a turn, which pairs all its elements. */
+/* A row meets each of its rotations up to half a turn, which pairs all its elements. `side` is at
+ * least the number of lines. */
 MUON_UNROLLED void tall_gram(thin x, int side, gram g) {
-  const __m512i lane = _mm512_setr_epi64(0, 1, 2, 3, 4, 5, 6, 7);
-  const int64_t end = x.length * side;
-  const __mmask8 real = (__mmask8)lanes_of_rows(x, side);
-  __m512d sums[QUAD + 1] = {0};
-  for (int64_t at = 0; at < end; at += DOUBLES) {
-    const __mmask8 used = side > QUAD || at + DOUBLES <= end ? real : real & 0xF;
-    const __m512d rows = _mm512_cvtps_pd(_mm256_maskz_loadu_ps(used, x.data + at));
-    EACH(turn, side / 2 + 1) {
-      const __m512i source = (lane & -side) | ((lane + turn) & (side - 1));
-      sums[turn] =
-          _mm512_fmadd_pd(turn ? _mm512_permutexvar_pd(source, rows) : rows, rows, sums[turn]);
+  enum { WAYS = 2 }; /* sums that do not wait for each other */
+  const places at = places_in(x);
+  const __m512i starts = _mm512_cvtepi32_epi64(_mm512_castsi512_si256(at.starts));
+  const __m512i lines = _mm512_cvtepi32_epi64(_mm512_castsi512_si256(at.lines));
+  const int64_t step = DOUBLES / x.lines * x.lines, end = x.length * x.lines;
+  __m512i sources[QUAD + 1];
+  EACH(turn, side / 2 + 1) {
+    const __m512i turned = lines + turn;
+    sources[turn] = starts + _mm512_min_epu64(turned, turned - x.lines);
+  }
+  __m512d sums[WAYS][QUAD + 1] = {0};
+  for (int64_t first = 0; first < end; first += WAYS * step) {
+    const bool whole = first + WAYS * step <= end;
+    EACH(way, WAYS) {
+      const int64_t from = first + way * step;
+      const int64_t count = whole ? step : muon_max(muon_min(step, end - from), 0);
+      const __m512d rows =
+          _mm512_cvtps_pd(_mm256_maskz_loadu_ps((__mmask8)muon_first_lanes(count), x.data + from));
+      EACH(turn, side / 2 + 1) {
+        const __m512d others = turn ? _mm512_permutexvar_pd(sources[turn], rows) : rows;
+        sums[way][turn] = _mm512_fmadd_pd(others, rows, sums[way][turn]);
+      }
     }
   }
   EACH(turn, side / 2 + 1) {
-    EACH(i, side) {
-      const int j = (i + turn) % side;
-      g[i][j] = g[j][i] = side > QUAD ? sums[turn][i] : sums[turn][i] + sums[turn][i + QUAD];
+    const __m512d both = sums[0][turn] + sums[1][turn];
+    for (int64_t i = 0; turn <= x.lines / 2 && i < x.lines; i++) {
+      const int64_t j = i + turn < x.lines ? i + turn : i + turn - x.lines;
+      double sum = 0;
+      for (int64_t lane = i; lane < step; lane += x.lines) sum += both[lane];
+      g[i][j] = g[j][i] = sum;
     }
   }
 }
@@ -94,26 +113,29 @@ MUON_UNROLLED void tall_gram(thin x, int side, gram g) {
 bool muon_thin_gram_suits(const muon_product *p, const muon_epilogue *out) {
   return muon_is_gram(p) && p->a.rows <= MUON_THIN_SIDE && !out->is_update &&
          out->to.type == MUON_F32 && out->term_count == 0 && out->identity == 0 &&
-         (!p->a.transposed || is_dense_tall(&p->a, p->a.rows));
+         (!p->a.transposed || p->a.ld == p->a.rows);
 }
 
 MUON_AVX512 void muon_thin_gram(const muon_product *p, const muon_view *a,
                                 const muon_epilogue *out) {
   const thin x = {a->data, p->a.ld, p->a.rows, p->a.cols};
   gram g;
-  if (!p->a.transposed) {
+  if (!p->a.transposed && x.lines > 1) { /* one line is as tall as it is wide */
     wide_gram_block(x, 0, 0, g);
     if (x.lines > QUAD) wide_gram_block(x, QUAD, 0, g);
     if (x.lines > QUAD) wide_gram_block(x, QUAD, QUAD, g);
   } else if (x.lines > QUAD) {
     tall_gram(x, 2 * QUAD, g);
-  } else {
+  } else if (x.lines > 2) {
     tall_gram(x, QUAD, g);
+  } else {
+    tall_gram(x, 2, g);
   }
   float *to = out->to.data;
   const int64_t ld = out->to.row_stride;
   EACH(i, MUON_THIN_SIDE) {
     if (i >= x.lines) break;
+    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): all pairs are set */
     EACH(j, i + 1) { to[i * ld + j] = to[j * ld + i] = (float)(out->alpha * g[i][j]); }
   }
 }
@@ -127,10 +149,14 @@ typedef struct thin_job {
   float q[MUON_THIN_SIDE][MUON_THIN_SIDE]; /* row k has the factors of x's line k, or zeros */
 } thin_job;
 
+static inline bool is_halves(const muon_view *to) {
+  return to->type == MUON_F16 && to->col_stride == 1;
+}
+
 /* Stores `count` lanes as a run of a row. */
 MUON_UNROLLED void store_run(const muon_view *to, int64_t row, int64_t col, int64_t count,
                              __m512 values) {
-  if (to->type == MUON_F16 && to->col_stride == 1) {
+  if (is_halves(to)) {
     _mm256_mask_storeu_epi16((uint16_t *)to->data + row * to->row_stride + col,
                              muon_first_lanes(count),
                              _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
@@ -161,22 +187,23 @@ MUON_UNROLLED __m512 multiply_columns(const thin_job *job, thin x, const muon_vi
   return squares;
 }
 
+/* For each line k of a tall x: where each lane finds that element of its row, and its factor. */
+typedef struct row_terms {
+  __m512i sources[MUON_THIN_SIDE];
+  __m512 factors[MUON_THIN_SIDE];
+} row_terms;
+
 /* Likewise for `count` rows, which fit a vector. */
-MUON_UNROLLED __m512 multiply_rows(const thin_job *job, thin x, const muon_view *to, int64_t row,
-                                   int64_t count, int side) {
-  const __m512i starts =
-      _mm512_and_epi32(_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15),
-                       _mm512_set1_epi32(-side));
-  const __mmask16 used = (__mmask16)(lanes_of_rows(x, side) & muon_first_lanes(count * side));
-  const __m512 rows = _mm512_maskz_loadu_ps(used, x.data + row * side);
+MUON_UNROLLED __m512 multiply_rows(const row_terms *terms, float alpha, thin x, const muon_view *to,
+                                   int64_t row, int64_t count, int side) {
+  const __mmask16 used = muon_first_lanes(count * x.lines);
+  const __m512 rows = _mm512_maskz_loadu_ps(used, x.data + row * x.lines);
   __m512 sum = _mm512_setzero_ps();
   EACH(k, side) {
-    const __m512 factors = side > QUAD ? _mm512_broadcast_f32x8(_mm256_loadu_ps(job->q[k]))
-                                       : _mm512_broadcast_f32x4(_mm_loadu_ps(job->q[k]));
-    const __m512i source = _mm512_add_epi32(starts, _mm512_set1_epi32(k));
-    sum = _mm512_fmadd_ps(_mm512_permutexvar_ps(source, rows), factors, sum);
+    if (k >= x.lines) break;
+    sum = _mm512_fmadd_ps(_mm512_permutexvar_ps(terms->sources[k], rows), terms->factors[k], sum);
   }
-  sum = _mm512_maskz_compress_ps(used, sum * job->out->alpha);
+  sum = _mm512_maskz_mul_ps(used, sum, _mm512_set1_ps(alpha));
   const bool one_line = to->row_stride == x.lines * to->col_stride;
   if (one_line) store_run(to, row, 0, count * x.lines, sum);
   for (int64_t i = 0; !one_line && i < count; i++) {
@@ -186,32 +213,56 @@ MUON_UNROLLED __m512 multiply_rows(const thin_job *job, thin x, const muon_view 
   return sum * sum;
 }
 
-MUON_UNROLLED void multiply_span(const thin_job *job, muon_span span, bool tall, int side) {
+MUON_UNROLLED void multiply_into(const thin_job *job, muon_view to, muon_span span, bool tall,
+                                 int side) {
   const thin x = job->x;
-  const muon_view to = job->out->to;
-  const int64_t step = tall ? MUON_VECTOR / side : MUON_VECTOR;
+  const float alpha = job->out->alpha;
+  const int64_t step = tall ? MUON_VECTOR / x.lines : MUON_VECTOR;
+  const places place = places_in(x);
+  row_terms terms;
+  EACH(k, side) {
+    terms.sources[k] = _mm512_add_epi32(place.starts, _mm512_set1_epi32(k));
+    terms.factors[k] =
+        _mm512_permutexvar_ps(place.lines, _mm512_zextps256_ps512(_mm256_loadu_ps(job->q[k])));
+  }
   __m512 squares = _mm512_setzero_ps();
   int64_t at = span.from;
   for (; at + step <= span.to; at += step) {
-    squares += tall ? multiply_rows(job, x, &to, at, step, side)
+    squares += tall ? multiply_rows(&terms, alpha, x, &to, at, step, side)
                     : multiply_columns(job, x, &to, at, step, side);
   }
   if (at < span.to) {
-    squares += tall ? multiply_rows(job, x, &to, at, span.to - at, side)
+    squares += tall ? multiply_rows(&terms, alpha, x, &to, at, span.to - at, side)
                     : multiply_columns(job, x, &to, at, span.to - at, side);
   }
   muon_epilogue_complete(job->out, (muon_rectangle){0}, _mm512_reduce_add_ps(squares));
+}
+
+/* The usual update gets a loop of its own. With no calls in it, its sums stay in registers. */
+MUON_UNROLLED void multiply_span(const thin_job *job, muon_span span, bool tall, int side) {
+  const muon_view to = job->out->to;
+  const int64_t ld = tall ? job->x.lines : to.row_stride;
+  if (is_halves(&to) && to.row_stride == ld) {
+    multiply_into(job, (muon_view){to.data, MUON_F16, ld, 1}, span, tall, side);
+  } else {
+    multiply_into(job, to, span, tall, side);
+  }
 }
 
 MUON_AVX512 static muon_status multiply_strip(muon_cpu *worker, int64_t index, void *context) {
   (void)worker;
   const thin_job *job = context;
   const muon_span strip = {index * STRIP, muon_min((index + 1) * STRIP, job->x.length)};
-  const bool few = job->x.lines <= QUAD;
-  if (job->tall && few) multiply_span(job, strip, true, QUAD);
-  if (job->tall && !few) multiply_span(job, strip, true, 2 * QUAD);
-  if (!job->tall && few) multiply_span(job, strip, false, QUAD);
-  if (!job->tall && !few) multiply_span(job, strip, false, 2 * QUAD);
+  const int64_t lines = job->x.lines;
+  if (job->tall) {
+    multiply_span(job, strip, true, MUON_THIN_SIDE);
+  } else if (lines <= 2) {
+    multiply_span(job, strip, false, 2);
+  } else if (lines <= QUAD) {
+    multiply_span(job, strip, false, QUAD);
+  } else {
+    multiply_span(job, strip, false, 2 * QUAD);
+  }
   return MUON_OK;
 }
 
@@ -222,7 +273,7 @@ static bool is_wide(const muon_product *p, const muon_epilogue *out) {
 bool muon_thin_product_suits(const muon_product *p, const muon_epilogue *out) {
   const int64_t n = p->a.cols;
   if (n > MUON_THIN_SIDE || out->lower || out->term_count > 0 || out->identity != 0) return false;
-  return is_wide(p, out) || (out->cols == n && !p->a.transposed && is_dense_tall(&p->a, n));
+  return is_wide(p, out) || (out->cols == n && !p->a.transposed && p->a.ld == n);
 }
 
 MUON_AVX512 muon_status muon_thin_product(const muon_work *work, const muon_product *p,

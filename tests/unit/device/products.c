@@ -254,7 +254,7 @@ ON_HOST(cpu, products_in_fixed_point_match_float64) {
   cr_expect(rounded > 0, "no product ran in fixed point");
 }
 
-/* A tall x has the least padding here, as in a frame, so that several rows share a vector. */
+/* A tall x has no padding here, as in a frame, so that several rows share a vector. */
 ON_HOST(cpu, products_with_a_few_long_lines_match_float64) {
   static const int64_t lengths[] = {9, 38, 4111};
   muon_device *device = fixture_device(MUON_DEVICE_CPU, 2);
@@ -264,7 +264,7 @@ ON_HOST(cpu, products_with_a_few_long_lines_match_float64) {
     const bool tall = seed % 2;
     const muon_work work = fixed_point_work(device, n, length);
     muon_product gram = gram_of(device, n, length, tall);
-    if (tall) gram.a.ld = gram.b.ld = muon_round_up(n, 4);
+    if (tall) gram.a.ld = gram.b.ld = n;
     const matrix given = random_operand(&gram.a, MUON_FILL_FULL, 1 / sqrt((double)length));
     const matrix x = stack_write(device, &gram.a, 0, given);
     OK(device->table->algebra->product(&work, &gram));

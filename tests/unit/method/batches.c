@@ -255,10 +255,29 @@ ON_EACH_DEVICE(a_failed_factorization_is_redone_and_counted) {
   muon_algebra *algebra = intercept(device);
   algebra->inverse_cholesky = failing_cholesky;
   if (algebra->sum_inverses) algebra->sum_inverses = failing_sum;
-  expect_redone(device, (muon_method_options){.method = MUON_METHOD_GRAM_RATIONAL}, 20, 30);
+  expect_redone(device, (muon_method_options){.method = MUON_METHOD_GRAM_RATIONAL}, 30, 40);
   expect_redone(device, (muon_method_options){.method = MUON_METHOD_GRAM_RATIONAL}, 1024, 256);
   expect_redone(device, (muon_method_options){.tolerance = 0.001F}, 70, 150);
   expect_redone(device, (muon_method_options){.method = MUON_METHOD_STREAMING_POWER}, 140, 200);
+}
+
+static muon_status failing_lanes(const muon_work *work, const muon_inverses *given) {
+  static const float negative[MUON_MAX_INVERSES] = {-1};
+  muon_inverses inverses = *given;
+  inverses.shifts = negative;
+  return sound_algebra->lanes->algebra.sum_inverses(work, &inverses);
+}
+
+ON_HOST(cpu, a_failed_factorization_in_a_lane_is_tried_again_alone) {
+  muon_device *device = fixture_device(MUON_DEVICE_CPU, 1);
+  muon_algebra *algebra = intercept(device);
+  if (!algebra->lanes) cr_skip_test("this processor has no kernels for lanes");
+  muon_lanes lanes = *algebra->lanes;
+  lanes.algebra.sum_inverses = failing_lanes;
+  algebra->lanes = &lanes;
+  algebra->inverse_cholesky = failing_cholesky;
+  algebra->sum_inverses = failing_sum;
+  expect_redone(device, (muon_method_options){0}, 20, 30);
 }
 
 ON_EACH_DEVICE(an_update_that_is_not_finite_is_dropped) {

@@ -157,6 +157,15 @@ static matrix small_matrix(void) {
   return of_ordinary_length(RANDOM_OF(sides), 1);
 }
 
+/* The CPU takes these in the lanes of its vectors. */
+static matrix tiny_matrix(void) {
+  const int64_t n = 1 + random_below(24);
+  const int64_t m =
+      (int64_t)log_uniform((double)n + 0.5, fmin(2048, 20000 / (double)n) / (double)n);
+  return with_row_structure(m > 24 && random_below(3) == 0 ? with_dominant_columns(n, m)
+                                                           : of_random_spectrum(n, m));
+}
+
 /* With AMX, the CPU tries bf16 on these. */
 static matrix large_matrix(void) { return of_ordinary_length(random_below(2) ? 256 : 270, 1024); }
 
@@ -182,6 +191,10 @@ static matrix output_head(void) {
 
 ON_EACH_DEVICE(a_search_over_small_matrices_stays_in_the_band) {
   search(device, small_matrix, 0, 80);
+}
+
+ON_HOST(cpu, a_search_over_tiny_matrices_stays_in_the_band) {
+  search(fixture_device(MUON_DEVICE_CPU, 1), tiny_matrix, 6, 200);
 }
 
 ON_EACH_DEVICE(a_search_over_large_matrices_stays_in_the_band) {

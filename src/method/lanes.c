@@ -1,0 +1,141 @@
+/* See lanes.h. The method runs as it does on a GPU's batch, on the operations of muon_lanes. Here
+ * are the passes before and after it. They are the device's usual ones, but take a whole series of
+ * matrices as one rectangle, and they move it to or from dense memory that stays in the cache. */
+#include "method/lanes.h"
+
+#include "method/frame.h"
+#include "method/series.h"
+
+/* Enough to hide the cost of the calls, and few enough for the L1 cache. */
+#define ELEMENTS_AT_A_TIME 4096
+#define MOST_MATRICES 256
+
+int64_t muon_lanes_width(const muon_device *device, const muon_recipe *recipe) {
+  const muon_lanes *lanes = device->table->algebra->lanes;
+  if (!lanes || recipe->method != MUON_METHOD_GRAM_RATIONAL ||
+      !lanes->suits(device, recipe->rows, recipe->cols))
+    return 0;
+  const int64_t fitting = ELEMENTS_AT_A_TIME / (recipe->rows * recipe->cols);
+  return muon_min(muon_max(fitting / MUON_LANE_COUNT, 1) * MUON_LANE_COUNT, MOST_MATRICES);
+}
+
+/* The matrices of a series, as one of a pass's operands. */
+typedef struct operand {
+  muon_view view;
+  int64_t spacing_bytes;
+} operand;
+
+/* Operands that a pass takes as one rectangle. */
+typedef struct rectangle {
+  int64_t matrices;
+  int64_t rows;
+  int64_t cols;
+  muon_view views[3];
+} rectangle;
+
+/* If each matrix is one line in memory, it becomes a row, and rows that adjoin become one. If not,
+ * the rectangle is just the first matrix. */
+static rectangle rectangle_of(const muon_recipe *recipe, int64_t matrices,
+                              const operand operands[3]) {
+  rectangle first = {1, recipe->rows, recipe->cols};
+  rectangle all = {matrices, matrices, recipe->rows * recipe->cols};
+  bool lines = true, adjoin = true;
+  for (int i = 0; i < 3; i++) {
+    const muon_view view = first.views[i] = operands[i].view;
+    if (!view.data) continue;
+    const int64_t step = recipe->cols > 1 ? view.col_stride : view.row_stride;
+    const int64_t spacing = operands[i].spacing_bytes / muon_dtype_bytes(view.type);
+    lines &= recipe->rows == 1 || view.row_stride == recipe->cols * step;
+    adjoin &= spacing == all.cols * step;
+    all.views[i] = (muon_view){view.data, view.type, spacing, step};
+  }
+  if (adjoin) all.cols *= all.rows, all.rows = 1;
+  return lines ? all : first;
+}
+
+/* Dense matrices, one after another, from number `index` on. */
+static operand staged(const muon_recipe *recipe, muon_view view, int64_t index) {
+  const int64_t bytes = recipe->rows * recipe->cols * muon_dtype_bytes(view.type);
+  view.data = (char *)view.data + index * bytes;
+  return (operand){view, bytes};
+}
+
+/* Writes the x of muon_job for the first of `*count` matrices, or for all, and says for how many.
+ */
+static muon_status form_inputs(const muon_frame *frame, const muon_series *series, operand x,
+                               int64_t *count) {
+  muon_device *device = frame->work.device;
+  const muon_job *job = &series->job;
+  const operand operands[3] = {
+      {job->gradient, series->gradient_bytes},
+      {muon_job_momentum(job, frame->recipe->cols), series->momentum_bytes},
+      x};
+  const rectangle r = rectangle_of(frame->recipe, *count, operands);
+  *count = r.matrices;
+  if (!job->momentum)
+    return device->table->blend(
+        device, &(muon_region){r.rows, r.cols, r.views[0], r.views[2], job->gradient_scale}, 1);
+  return device->table->momentum(device,
+                                 &(muon_momentum_region){MUON_MOMENTUM_ADVANCE, muon_job_rates(job),
+                                                         r.rows, r.cols, r.views[0], r.views[1],
+                                                         r.views[2], .index_row_stride = r.cols,
+                                                         .index_col_stride = 1},
+                                 1);
+}
+
+/* Likewise moves the weights, or else writes the updates. */
+static muon_status deliver(const muon_frame *frame, const muon_series *series, operand update,
+                           int64_t *count) {
+  const muon_job *job = &series->job;
+  const bool applies = job->weight.data != NULL;
+  const operand operands[3] = {update, applies ? (operand){job->weight, series->weight_bytes}
+                                               : (operand){job->update, series->update_bytes}};
+  const rectangle r = rectangle_of(frame->recipe, *count, operands);
+  const muon_region region = {
+      r.rows, r.cols, r.views[0], r.views[1], applies ? job->rate : 1, applies ? job->decay : 0};
+  *count = r.matrices;
+  return frame->work.device->table->blend(frame->work.device, &region, 1);
+}
+
+/* How many of the flags are 0 before one is not. */
+static int64_t sound_prefix(const int32_t *flags, int64_t count) {
+  int32_t any = 0;
+  for (int64_t i = 0; i < count; i++) any |= flags[i];
+  int64_t sound = any ? 0 : count;
+  while (sound < count && !flags[sound]) sound++;
+  return sound;
+}
+
+muon_status muon_lanes_run(muon_device *worker, const muon_batch *batch, int64_t first,
+                           int64_t count) {
+  const muon_lanes *lanes = worker->table->algebra->lanes;
+  const muon_recipe *recipe = batch->recipe;
+  muon_frame frame;
+  muon_job dense;
+  muon_frame_place_in_lanes(worker, recipe, muon_round_up(count, MUON_LANE_COUNT), &dense, &frame);
+  /* A weight takes the update that it would get by way of the job's. */
+  if (batch->jobs->weight.data && batch->jobs->update.type == MUON_F16)
+    dense.update.type = MUON_F16;
+  const muon_series start = muon_series_at(batch, first);
+
+  float eps[MOST_MATRICES] = {0};
+  muon_series series = start;
+  for (int64_t i = 0, taken = 0; i < count; i += taken) {
+    muon_series_advance(batch, taken, &series);
+    taken = muon_min(series.count, count - i);
+    MUON_TRY(form_inputs(&frame, &series, staged(recipe, dense.gradient, i), &taken));
+    for (int64_t j = i; j < i + taken; j++) eps[j] = series.job.eps;
+  }
+
+  lanes->interleave(&frame.work, &frame.x, MUON_X_NORM, eps);
+  MUON_TRY(muon_methods[recipe->method]->run(&frame));
+  int32_t *flags = memcpy(batch->flags + first, frame.work.flags, (size_t)count * sizeof *flags);
+
+  series = start;
+  for (int64_t i = 0, taken = 0; i < count; i += taken) {
+    muon_series_advance(batch, taken, &series);
+    taken = flags[i] ? 1 : sound_prefix(flags + i, muon_min(series.count, count - i));
+    if (!flags[i]) MUON_TRY(deliver(&frame, &series, staged(recipe, dense.update, i), &taken));
+  }
+  return MUON_OK;
+}
