@@ -77,6 +77,26 @@ static inline int64_t muon_block_vectors(const muon_epilogue *out, int64_t row, 
   return muon_min((end - col + MUON_VECTOR - 1) / MUON_VECTOR, MUON_BLOCK_VECTORS);
 }
 
+/* Takes `count` of the cache lines that the worker has foreseen, or returns NULL. */
+static inline const char *muon_take_foreseen(muon_cpu *worker, int64_t count) {
+  for (muon_lines *lines = worker->foreseen; lines < worker->foreseen + MUON_FORESEEN; lines++) {
+    if (lines->count <= 0) continue;
+    const char *first = lines->next;
+    lines->next += count * MUON_LINE_BYTES;
+    lines->count -= count;
+    return first;
+  }
+  return NULL;
+}
+
+/* Asks the L2 cache for them. A kernel that does so as it goes keeps the memory busy meanwhile. */
+MUON_UNROLLED void muon_fetch_foreseen(muon_cpu *worker, int64_t count) {
+  const char *first = muon_take_foreseen(worker, count);
+#pragma GCC unroll 4
+  for (int64_t i = 0; first && i < count; i++)
+    __builtin_prefetch(first + i * MUON_LINE_BYTES, 0, 2);
+}
+
 /* Asks the L2 cache for a block's part of a matrix, which the block will need when it finishes. */
 MUON_UNROLLED void muon_block_fetch(const void *data, int64_t ld, muon_dtype type, muon_corner at,
                                     int vectors) {

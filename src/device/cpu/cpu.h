@@ -197,8 +197,8 @@ void muon_epilogue_complete(muon_epilogue *out, muon_rectangle area, float squar
 
 /* Computes an area that starts at multiples of 48. `b` has dense rows, and begins at the area's
  * first column. */
-void muon_direct_product(const muon_product *product, const muon_view *a, const muon_view *b,
-                         muon_epilogue *out, muon_rectangle area);
+void muon_direct_product(muon_cpu *worker, const muon_product *product, const muon_view *a,
+                         const muon_view *b, muon_epilogue *out, muon_rectangle area);
 
 bool muon_fixed_suits(const muon_product *product);
 int64_t muon_fixed_spare_bytes(int64_t side, int64_t length);

@@ -53,8 +53,8 @@ MUON_UNROLLED void multiply_block(const muon_product *p, operands o, const muon_
   muon_block_finish(out, at, vectors, sums, squares);
 }
 
-MUON_AVX512 void muon_direct_product(const muon_product *p, const muon_view *a, const muon_view *b,
-                                     muon_epilogue *out, muon_rectangle area) {
+MUON_AVX512 void muon_direct_product(muon_cpu *worker, const muon_product *p, const muon_view *a,
+                                     const muon_view *b, muon_epilogue *out, muon_rectangle area) {
   /* A block always reads all its rows of a. If the last one has fewer, it gets a padded copy. */
   const int64_t bottom = area.row + area.rows, edge = bottom - area.rows % MUON_BLOCK_ROWS;
   float padded[MUON_DIRECT_TERMS][MUON_BLOCK_ROWS];
@@ -72,6 +72,7 @@ MUON_AVX512 void muon_direct_product(const muon_product *p, const muon_view *a, 
                                           a->row_stride, a->col_stride, right, b->row_stride}
                              : (operands){padded[0], 1, MUON_BLOCK_ROWS, right, b->row_stride};
       const int64_t vectors = muon_block_vectors(out, row, col);
+      if (out->is_update) muon_fetch_foreseen(worker, 2 * vectors * MUON_BLOCK_ROWS);
       if (vectors == 3) multiply_block(p, o, out, row, col, 3, &squares);
       if (vectors == 2) multiply_block(p, o, out, row, col, 2, &squares);
       if (vectors == 1) multiply_block(p, o, out, row, col, 1, &squares);

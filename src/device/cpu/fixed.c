@@ -200,18 +200,6 @@ MUON_UNROLLED __m512i add_pairs(__m512i sums, __m512i a, __m512i b) {
   return sums;
 }
 
-/* Takes `count` of the cache lines that the worker has foreseen, or returns NULL. */
-static const void *take_foreseen(muon_cpu *worker, int64_t count) {
-  for (muon_lines *lines = worker->foreseen; lines < worker->foreseen + MUON_FORESEEN; lines++) {
-    if (lines->count <= 0) continue;
-    const char *first = lines->next;
-    lines->next += count * MUON_LINE_BYTES;
-    lines->count -= count;
-    return first;
-  }
-  return NULL;
-}
-
 /* `a` is a chunk's lanes for the block's rows, and `b` the chunk of its first vector. With each
  * pair, a cache line from `later` on is fetched. */
 MUON_UNROLLED void add_chunk(const int32_t *a, const __m512i *b, int64_t b_step, muon_span pairs,
@@ -303,7 +291,7 @@ MUON_UNROLLED void multiply_block(const fixed_job *job, int64_t row, int64_t col
     const muon_span pairs = {muon_max(needed.from - term, 0) / 2,
                              (muon_min(muon_min(needed.to, packed.to) - term, CHUNK) + 1) / 2};
     if (pairs.from < pairs.to) {
-      const void *later = take_foreseen(job->worker, pairs.to - pairs.from);
+      const void *later = muon_take_foreseen(job->worker, pairs.to - pairs.from);
       if (!later) later = (job->a_is_long ? b : (const __m512i *)a) + ahead + pairs.from;
       add_chunk(a, b, b_step, pairs, later, vectors, sums);
     }

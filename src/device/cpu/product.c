@@ -74,7 +74,7 @@ static muon_status direct_task(muon_cpu *worker, int64_t index, void *context) {
     muon_transpose(b.data, b.col_stride, tile.cols, job->product->a.cols, worker->tiles, ld);
     b = (muon_view){worker->tiles, MUON_F32, ld, 1};
   }
-  muon_direct_product(job->product, &job->a, &b, &job->out, tile);
+  muon_direct_product(worker, job->product, &job->a, &b, &job->out, tile);
   return MUON_OK;
 }
 

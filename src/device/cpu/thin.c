@@ -213,8 +213,8 @@ MUON_UNROLLED __m512 multiply_rows(const row_terms *terms, float alpha, thin x, 
   return sum * sum;
 }
 
-MUON_UNROLLED void multiply_into(const thin_job *job, muon_view to, muon_span span, bool tall,
-                                 int side) {
+MUON_UNROLLED void multiply_into(muon_cpu *worker, const thin_job *job, muon_view to,
+                                 muon_span span, bool tall, int side) {
   const thin x = job->x;
   const float alpha = job->out->alpha;
   const int64_t step = tall ? MUON_VECTOR / x.lines : MUON_VECTOR;
@@ -226,8 +226,11 @@ MUON_UNROLLED void multiply_into(const thin_job *job, muon_view to, muon_span sp
         _mm512_permutexvar_ps(place.lines, _mm512_zextps256_ps512(_mm256_loadu_ps(job->q[k])));
   }
   __m512 squares = _mm512_setzero_ps();
+  /* Each foreseen matrix is fetched as fast as x is read, with a dozen lines or so at a time. */
+  const int64_t period = tall || side < QUAD ? 4 : 1;
   int64_t at = span.from;
-  for (; at + step <= span.to; at += step) {
+  for (int64_t i = 0; at + step <= span.to; at += step, i++) {
+    if (i % period == 0) muon_fetch_foreseen(worker, period * MUON_FORESEEN * (tall ? 1 : x.lines));
     squares += tall ? multiply_rows(&terms, alpha, x, &to, at, step, side)
                     : multiply_columns(job, x, &to, at, step, side);
   }
@@ -239,29 +242,29 @@ MUON_UNROLLED void multiply_into(const thin_job *job, muon_view to, muon_span sp
 }
 
 /* The usual update gets a loop of its own. With no calls in it, its sums stay in registers. */
-MUON_UNROLLED void multiply_span(const thin_job *job, muon_span span, bool tall, int side) {
+MUON_UNROLLED void multiply_span(muon_cpu *worker, const thin_job *job, muon_span span, bool tall,
+                                 int side) {
   const muon_view to = job->out->to;
   const int64_t ld = tall ? job->x.lines : to.row_stride;
   if (is_halves(&to) && to.row_stride == ld) {
-    multiply_into(job, (muon_view){to.data, MUON_F16, ld, 1}, span, tall, side);
+    multiply_into(worker, job, (muon_view){to.data, MUON_F16, ld, 1}, span, tall, side);
   } else {
-    multiply_into(job, to, span, tall, side);
+    multiply_into(worker, job, to, span, tall, side);
   }
 }
 
 MUON_AVX512 static muon_status multiply_strip(muon_cpu *worker, int64_t index, void *context) {
-  (void)worker;
   const thin_job *job = context;
   const muon_span strip = {index * STRIP, muon_min((index + 1) * STRIP, job->x.length)};
   const int64_t lines = job->x.lines;
   if (job->tall) {
-    multiply_span(job, strip, true, MUON_THIN_SIDE);
+    multiply_span(worker, job, strip, true, MUON_THIN_SIDE);
   } else if (lines <= 2) {
-    multiply_span(job, strip, false, 2);
+    multiply_span(worker, job, strip, false, 2);
   } else if (lines <= QUAD) {
-    multiply_span(job, strip, false, QUAD);
+    multiply_span(worker, job, strip, false, QUAD);
   } else {
-    multiply_span(job, strip, false, 2 * QUAD);
+    multiply_span(worker, job, strip, false, 2 * QUAD);
   }
   return MUON_OK;
 }

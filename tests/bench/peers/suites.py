@@ -13,7 +13,18 @@ import steps
 import torch
 import two_ranks
 from report import Target, cell
-from steps import BF16_GRAM, BF16_NS, DION, GRAM, HAS_DION, PEER_NAMES, PEERS, QUACK, STREAMING
+from steps import (
+    BF16_GRAM,
+    BF16_NS,
+    DION,
+    GRAM,
+    HAS_DION,
+    PEER_NAMES,
+    PEERS,
+    QUACK,
+    STREAMING,
+    TORCH,
+)
 from timing import Row
 from workloads import (
     CPU_CASES,
@@ -31,6 +42,8 @@ from workloads import (
 
 # Past this short side, a CPU that multiplies bf16 takes twice as long in fp32 as the other peers.
 LARGEST_FP32_SIDE = 256
+# torch.optim.Muon takes 0.2 ms or more for each, and so is far behind on a longer stack.
+MOST_SEPARATE_MATRICES = 1000
 
 
 @dataclass
@@ -74,7 +87,9 @@ def quick_cases(options: Namespace) -> list[Case]:
 def worth_timing(options: Namespace, case: Case, names: list[str]) -> list[str]:
     outrun = options.device == "cpu" and baselines.cpu_has_bf16() and BF16_GRAM in names
     outrun &= min(case.rows, case.cols) > LARGEST_FP32_SIDE
-    return [name for name in names if name != GRAM or not outrun]
+    too_many = case.count > MOST_SEPARATE_MATRICES and BF16_GRAM in names
+    left_out = {GRAM: outrun, TORCH: too_many and options.device == "cpu"}
+    return [name for name in names if not left_out.get(name)]
 
 
 def time_steps(

@@ -93,6 +93,9 @@ CPU_CASES = [
     Case("odd", 4, 1237, 509, quick=True),
 ]
 SMALL_CASES = [
+    Case("tiny", 20000, 4, 4),
+    Case("tiny", 5000, 9, 9),
+    Case("rank-1 LoRA A", 128, 1, 4096),
     Case("tiny", 1000, 16, 32, quick=True),
     Case("tiny", 500, 48, 24),
     Case("small", 200, 40, 40),
