@@ -7,6 +7,7 @@
 #define MUON_ALGEBRA_H
 
 #include "device/momentum.h"
+#include "device/update.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -35,14 +36,22 @@ typedef struct muon_job {
   uint64_t momentum_key;
   float *state;     /* muon_recipe_state_floats() of them; NULL: start afresh and keep nothing */
   muon_view update; /* output; the optimizer passes dense fp16 */
-  /* On the CPU, and where muon_recipe_can_apply() allows, either all jobs of a batch have a weight
-   * or none has. The batch then takes the step itself, weight = decay weight + rate update, and
-   * `update` is only scratch. The weight is fp32. On a GPU its rows each start at a multiple of 16
-   * bytes. */
+  /* NULL data, or fp32. The batch then takes the step itself, weight = decay weight + rate update,
+   * and `update` is only scratch. */
   muon_view weight;
   float decay;
   float rate;
+  muon_update_rules rules;
+  /* NULL, or device memory for the sums of squares of `gradient` and of the final update. The
+   * second is NaN if a GPU's last product has moved the weight, which `needs_update` rules out. */
+  double *gradient_squares;
+  double *update_squares;
+  bool needs_update;
 } muon_job;
+
+MUON_INLINE bool muon_job_keeps_norm(const muon_job *job) {
+  return job->rules.hyperball && job->weight.data;
+}
 
 MUON_INLINE muon_momentum_rates muon_job_rates(const muon_job *job) {
   const muon_momentum_rates rates = {job->gradient_scale,
@@ -187,7 +196,8 @@ typedef struct muon_twin {
 typedef enum muon_target {
   MUON_TO_STACK,   /* the product's `d` */
   MUON_TO_UPDATES, /* the jobs' `update` views, rounded to nearest */
-  MUON_TO_WEIGHTS  /* the jobs' weights take their step; the product has no sum */
+  MUON_TO_WEIGHTS  /* the jobs' weights, whose rows start at multiples of 16 bytes, take a plain
+                      step;  the product has no sum */
 } muon_target;
 
 /* Where the last product of a method goes. Of its `d`, only the shape is used then. */
@@ -199,7 +209,8 @@ typedef struct muon_delivery {
    */
   float least_norm;
   float most_norm;
-  /* NULL, or pinned memory to which a product to the updates then copies each matrix's flags. */
+  /* NULL, or pinned memory to which a product to the updates then copies each matrix's flags. Such
+   * a product also does apply_updates for each matrix that has not failed. */
   int32_t *report;
 } muon_delivery;
 
@@ -323,6 +334,9 @@ struct muon_algebra {
 
   muon_status (*product)(const muon_work *work, const muon_product *product);
 
+  /* Takes the jobs' finished updates, of this shape, through update.h. It ignores the flags. */
+  muon_status (*apply_updates)(const muon_work *work, int64_t rows, int64_t cols);
+
   /* NULL, or two products to stacks, of which neither reads what the other writes, in any order. */
   muon_status (*both_products)(const muon_work *work, const muon_product both[2]);
 
@@ -397,7 +411,7 @@ struct muon_lanes {
   muon_algebra algebra;
   bool (*suits)(const muon_device *device, int64_t rows, int64_t cols);
   /* Room for a frame of a group, or of 4096 elements in all. It lasts until the task calls an
-   * operation of the device's own algebra. */
+   * operation of the device's own algebra other than apply_updates. */
   void *(*memory)(muon_device *worker);
   /* In place of prepare: scales the job's gradients to that norm. It flags those whose own norm is
    * extreme, or not well above their `eps`. */

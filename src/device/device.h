@@ -21,7 +21,6 @@ typedef struct muon_event muon_event;
 typedef struct muon_timer muon_timer;
 typedef struct muon_algebra muon_algebra;
 typedef struct muon_momentum_region muon_momentum_region;
-typedef struct muon_normalization muon_normalization;
 
 typedef enum muon_space {
   MUON_SPACE_DEVICE, /* from the caller's allocator, if there is one */
@@ -121,8 +120,6 @@ typedef struct muon_device_table {
                          muon_tally *tallies);
   /* See momentum.h. No region is empty. */
   muon_status (*momentum)(muon_device *device, const muon_momentum_region *regions, int64_t count);
-  /* See normalize.h. */
-  muon_status (*normalize)(muon_device *device, const muon_normalization *matrices, int64_t count);
 
   const muon_algebra *algebra;
 } muon_device_table;

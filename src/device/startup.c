@@ -58,7 +58,8 @@ static muon_status check_hopper(test *t, muon_trial *trial, const muon_case *c) 
 
 static muon_status check_case(test *t, const muon_case *c) {
   /* A crowded case has at least two tiles in each matrix. */
-  const int64_t count = 2 + (c->crowded ? t->cuda->traits(t->gpu).multiprocessors / 2 : 0);
+  const int64_t count = (c->rules ? MUON_TRIAL_RULES : 2) +
+                        (c->crowded ? t->cuda->traits(t->gpu).multiprocessors / 2 : 0);
   muon_trial trial;
   muon_status status = muon_trial_begin(&trial, c, count, t->cpu);
   if (status == MUON_OK) status = muon_trial_check(&trial, c, t->gpu);

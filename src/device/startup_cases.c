@@ -2,7 +2,6 @@
  * The table is at the end. The Householder QR is not in it, because it would load cuSOLVER, which
  * most processes never need. */
 #include "device/momentum.h"
-#include "device/normalize.h"
 #include "device/startup_trial.h"
 
 #include <math.h>
@@ -89,30 +88,6 @@ static muon_status momentum(muon_trial *t, const muon_case *c) {
   return MUON_OK;
 }
 
-/* By rows into the update, and by columns into a weight. */
-static muon_status normalize(muon_trial *t, const muon_case *c) {
-  muon_normalization both[2];
-  const muon_stack weight = expected(t, matrices(t, c, MUON_F32, (muon_sample){0}), 0x1p-10F);
-  for (int i = 0; i < 2; i++) {
-    const muon_stack update = muon_trial_stack(t, (muon_sample){MUON_F16, 1, c->rows * c->cols});
-    const muon_stack moments =
-        muon_trial_stack(t, (muon_sample){MUON_F32, 1, i ? c->cols : c->rows});
-    expected(t, update, i ? INFINITY : TOLERANCE);
-    both[i] = (muon_normalization){c->rows,
-                                   c->cols,
-                                   {update.data, MUON_F16, c->cols, 1},
-                                   i,
-                                   0.75F,
-                                   0.25F,
-                                   expected(t, moments, TOLERANCE).data,
-                                   i ? view_of(&weight, 0) : (muon_view){0},
-                                   0.9F,
-                                   -0.3F};
-  }
-  MUON_TRY(muon_trial_start(t));
-  return t->work.device->table->normalize(t->work.device, both, 2);
-}
-
 /* The first region has a second operand. */
 static muon_status measure(muon_trial *t, const muon_case *c) {
   muon_device *device = t->work.device;
@@ -142,7 +117,8 @@ static muon_status measure(muon_trial *t, const muon_case *c) {
  * comes with a bf16 momentum. */
 static muon_status prepare(muon_trial *t, const muon_case *c) {
   const muon_dtype kept = c->from == MUON_BF16 ? MUON_BF16 : MUON_F32;
-  const muon_stack gradient = matrices(t, c, c->from, (muon_sample){0});
+  const muon_stack gradient = matrices(t, c, c->from, (muon_sample){.coarse = true});
+  const muon_stack squares = muon_trial_stack(t, (muon_sample){MUON_F32, 1, 2, .blank = true});
   const muon_stack momentum = muon_trial_stack(t, (muon_sample){kept, 1, c->rows * c->cols});
   const muon_stack x = matrices(t, c, c->to, (muon_sample){.blank = true});
   muon_trial_expect(t, (muon_output){.stack = momentum});
@@ -156,7 +132,8 @@ static muon_status prepare(muon_trial *t, const muon_case *c) {
                             .nesterov = true,
                             .momentum = i == 1 ? NULL : view_of(&momentum, i).data,
                             .momentum_type = kept,
-                            .momentum_key = 1};
+                            .momentum_key = 1,
+                            .gradient_squares = view_of(&squares, i).data};
   MUON_TRY(muon_trial_start(t));
   return t->algebra->prepare(&t->work, &x, 64, true);
 }
@@ -184,16 +161,65 @@ static muon_status combine(muon_trial *t, const muon_case *c) {
   return t->algebra->combine(&t->work, &d, &sum, sum.owed_power ? 0 : 0.5F);
 }
 
-/* Jobs in reverse order are no stack. The second matrix's update is too large, which must be
- * flagged. */
-static void deliver_to_jobs(muon_trial *t, const muon_case *c, muon_product *p) {
-  const bool weights = p->delivery.target == MUON_TO_WEIGHTS;
+/* Gives the jobs dense updates and weights, and the rules of update.h. An element of an update may
+ * round the other way than on the CPU, which shows in its weight. */
+static void give_rules(muon_trial *t, const muon_case *c) {
+  enum { UNMOVED = 3 }; /* the job without a weight; the others' updates are scratch */
+  const muon_update_rules rules[MUON_TRIAL_RULES] = {{.by_columns = true, .hyperball = true},
+                                                     {0},
+                                                     {.cautious = true},
+                                                     {.by_columns = true},
+                                                     {.hyperball = true}};
+  const muon_stack updates = muon_trial_stack(t, (muon_sample){MUON_F16, 1, c->rows * c->cols});
+  const muon_stack weights = muon_trial_stack(t, (muon_sample){MUON_F32, 1, c->rows * c->cols});
+  const muon_stack moments =
+      muon_trial_stack(t, (muon_sample){MUON_F32, 1, muon_max(c->rows, c->cols)});
+  for (int64_t i = 0; i < MUON_TRIAL_RULES; i++) {
+    muon_job *job = &t->jobs[i];
+    *job = (muon_job){
+        .update = {view_of(&updates, i).data, MUON_F16, c->cols, 1},
+        .weight = {i == UNMOVED ? NULL : view_of(&weights, i).data, MUON_F32, c->cols, 1},
+        .decay = 0.9F,
+        .rate = -0.03F,
+        .rules = rules[i]};
+    job->rules.moments = i <= UNMOVED ? view_of(&moments, i).data : NULL;
+    job->rules.beta = 0.75F;
+    job->rules.one_minus_beta = 0.25F;
+  }
+  muon_stack unmoved = updates;
+  muon_skip_matrices(&unmoved, UNMOVED);
+  unmoved.stride = 0;
+  expected(t, unmoved, TOLERANCE);
+  expected(t, updates, INFINITY);
+  muon_trial_expect(t, (muon_output){.stack = weights, .tolerance = 0x1p-10F, .binding = true});
+  muon_trial_expect(t, (muon_output){.stack = moments, .tolerance = TOLERANCE, .binding = true});
+}
+
+static muon_status apply_updates(muon_trial *t, const muon_case *c) {
+  give_rules(t, c);
+  MUON_TRY(muon_trial_start(t));
+  return t->algebra->apply_updates(&t->work, c->rows, c->cols);
+}
+
+/* Jobs in reverse order are no stack. */
+static void give_targets(muon_trial *t, const muon_case *c, bool weights) {
   const muon_stack all =
       expected(t, matrices(t, c, c->to, (muon_sample){.blank = !weights}), TOLERANCE);
   for (int64_t i = 0; i < t->work.count; i++) {
     const muon_view view = view_of(&all, c->scattered ? t->work.count - 1 - i : i);
-    t->jobs[i] = (muon_job){.update = view, .weight = view, .decay = 0.9F, .rate = -0.3F};
+    t->jobs[i] = (muon_job){
+        .update = view, .weight = weights ? view : (muon_view){0}, .decay = 0.9F, .rate = -0.3F};
   }
+}
+
+/* The second matrix's update is too large, which must be
+ * flagged. */
+static void deliver_to_jobs(muon_trial *t, const muon_case *c, muon_product *p) {
+  const bool weights = p->delivery.target == MUON_TO_WEIGHTS;
+  if (c->rules)
+    give_rules(t, c);
+  else
+    give_targets(t, c, weights);
   p->d = (muon_stack){.type = c->from, .rows = c->rows, .cols = c->cols};
   /* An element's root mean square is that of the depth, over 4. */
   const float norm = sqrtf((float)(c->rows * c->cols * c->depth)) / 4;
@@ -208,8 +234,11 @@ static void deliver_to_jobs(muon_trial *t, const muon_case *c, muon_product *p) 
 static muon_product product_of(muon_trial *t, const muon_case *c) {
   muon_product p = c->product;
   p.alpha = -0.75F;
-  p.a = muon_trial_stack(t, (muon_sample){c->from, c->rows, c->depth, p.a.transposed, p.a_fill});
-  p.b = muon_trial_stack(t, (muon_sample){c->from, c->depth, c->cols, p.b.transposed, p.b_fill});
+  /* Cautious decay looks at signs, which exact sums leave in no doubt. */
+  p.a = muon_trial_stack(
+      t, (muon_sample){c->from, c->rows, c->depth, p.a.transposed, p.a_fill, .coarse = c->rules});
+  p.b = muon_trial_stack(
+      t, (muon_sample){c->from, c->depth, c->cols, p.b.transposed, p.b_fill, .coarse = c->rules});
   if (p.delivery.target == MUON_TO_STACK)
     p.d = output_and_terms(t, c, c->to, &p.sum);
   else
@@ -272,7 +301,7 @@ static muon_status correct(muon_trial *t, const muon_case *c) {
       matrices(t, c, MUON_F16, (muon_sample){0}),
       15 * sqrtf((float)c->rows)};
   muon_trial_expect(
-      t, (muon_output){.stack = correction.factor, .tolerance = TOLERANCE, .zeroed = true});
+      t, (muon_output){.stack = correction.factor, .tolerance = TOLERANCE, .binding = true});
   muon_trial_set(t, &correction.rounded, 1, c->rows - 1, 0, (float)c->rows);
   MUON_TRY(muon_trial_start(t));
   return t->algebra->correct(&t->work, &correction);
@@ -378,9 +407,10 @@ static muon_status weigh(muon_trial *t, const muon_case *c) {
 #define WEIGHTS .delivery.target = MUON_TO_WEIGHTS
 #define SYMMETRIC .d_fill = MUON_FILL_SYMMETRIC
 
-/* No side is a multiple of 8. One of 261 spans two tiles of 256 or three of 128, and one of 389 is
- * long enough for cuBLAS to multiply split operands. Each kernel meets all four orientations, and a
- * triangle of 261 has tiles of all four widths. */
+/* No side is a multiple of 8, but one that a Hopper product needs to carry the rules. One of 261
+ * spans two tiles of 256 or three of 128, and one of 389 is long enough for cuBLAS to multiply
+ * split operands. Each kernel meets all four orientations, and a triangle of 261 has tiles of all
+ * four widths. */
 // clang-format off
 const muon_case muon_startup_cases[] = {
   /* name, run, rows, cols, depth, from, to */
@@ -390,7 +420,7 @@ const muon_case muon_startup_cases[] = {
   {"momentum of a holder", momentum, 133, 261, 0, SINGLE, HALF},
   {"measure of fp32", measure, 133, 261, 0, SINGLE},
   {"measure of bf16", measure, 133, 261, 0, MUON_BF16},
-  {"normalization of lines", normalize, 133, 261},
+  {"rules on finished updates", apply_updates, 133, 261, .rules = true},
   {"prepare in one pass", prepare, 133, 261, 0, SINGLE, HALF, .owed = true},
   {"prepare in two passes", prepare, 133, 261, 0, MUON_BF16, SINGLE},
   {"combine with noise", combine, 133, 261, 0, .to = SINGLE, .in_place = true,
@@ -411,6 +441,8 @@ const muon_case muon_startup_cases[] = {
   {"fp16 product, delivered", product, 133, 261, 141, HALF, HALF, {UPDATES}},
   {"fp16 product, delivered as bf16", product, 133, 261, 141, HALF, MUON_BF16, {UPDATES, TURN_B}},
   {"fp16 product, delivered as fp32", product, 133, 261, 141, HALF, SINGLE, {UPDATES, TURN_A}},
+  {"fp16 product, followed by the rules", product, 133, 264, 141, HALF, HALF, {UPDATES},
+   .rules = true},
   {"fp16 product into stacked weights", product, 133, 261, 141, HALF, SINGLE, {WEIGHTS}},
   {"fp16 product into scattered weights", product, 133, 261, 141, HALF, SINGLE, {WEIGHTS},
    .scattered = true},

@@ -187,7 +187,7 @@ static muon_status compare(const muon_trial *t) {
     for (int64_t matrix = 0; matrix < t->work.count; matrix++) {
       /* A flagged matrix has failed, and its values mean nothing. */
       const bool failed =
-          flags[matrix] & (MUON_FLAG_INDEFINITE | MUON_FLAG_BAD_UPDATE) && !o->zeroed;
+          flags[matrix] & (MUON_FLAG_INDEFINITE | MUON_FLAG_BAD_UPDATE) && !o->binding;
       if (!failed && !isinf(o->tolerance)) MUON_TRY(compare_matrix(t, o, matrix));
       accept(t, &o->stack, matrix);
     }

@@ -26,6 +26,7 @@ typedef struct muon_case {
   bool small;     /* it takes the narrow tiles of a small product; the others do not */
   bool scattered; /* the jobs' memory is not in their order */
   bool crowded;   /* it has more tiles than the GPU has multiprocessors */
+  bool rules;     /* it has MUON_TRIAL_RULES jobs, each with other rules */
 } muon_case;
 
 extern const muon_case muon_startup_cases[];
@@ -49,11 +50,11 @@ typedef struct muon_output {
   /* The largest error, as a share of the largest element, beside the rounding to a 16-bit type.
    * With 0 the values must be equal. With INFINITY the stack may hold anything. */
   float tolerance;
-  bool zeroed; /* it holds zeros for a matrix that has failed */
-  bool owes;   /* on each device, it is to be multiplied by that device's muon_work.owed */
+  bool binding; /* its values count even for a matrix that has failed */
+  bool owes;    /* on each device, it is to be multiplied by that device's muon_work.owed */
 } muon_output;
 
-enum { MUON_TRIAL_OUTPUTS = 8 };
+enum { MUON_TRIAL_OUTPUTS = 8, MUON_TRIAL_RULES = 5 };
 
 struct muon_trial {
   muon_work work; /* for the device whose turn it is */

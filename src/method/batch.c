@@ -76,10 +76,12 @@ static muon_status repair(const muon_frame *frame, int32_t flags, int32_t *outco
   }
   const bool dropped = flags & (MUON_FLAG_BAD_INPUT | MUON_FLAG_BAD_UPDATE);
   *outcome = (*frame->redone ? REDONE : 0) | (dropped ? DROPPED : 0);
-  const muon_job *job = frame->work.jobs;
-  if (dropped || empty) return blend(frame, job->update, 0, 0, (muon_view){0});
-  /* The batch's own product has only decayed the weight of a matrix that failed. */
-  return job->weight.data ? blend(frame, job->weight, 1, job->rate, job->update) : MUON_OK;
+  return dropped || empty ? blend(frame, frame->work.jobs->update, 0, 0, (muon_view){0}) : MUON_OK;
+}
+
+static muon_status apply_updates(const muon_frame *frame) {
+  const muon_recipe *recipe = frame->recipe;
+  return muon_frame_algebra(frame)->apply_updates(&frame->work, recipe->rows, recipe->cols);
 }
 
 /* How the CPU shares a batch out. */
@@ -90,6 +92,7 @@ typedef struct task_list {
   int64_t slots;
   int64_t matrices_per_task;
   int64_t lanes_width;
+  bool all_scratch; /* every job has a weight */
 } task_list;
 
 /* Takes one matrix from momentum to update, unless it leaves flags that call for more. */
@@ -144,16 +147,14 @@ static muon_status run_each(muon_device *worker, int32_t slot, const task_list *
   muon_series next = muon_series_at(batch, first);
   for (int64_t i = first; i < end; i++) {
     muon_job job = next.job;
-    const muon_view weight = job.weight;
     if (i + 1 < end) muon_series_advance(batch, 1, &next);
-    if (weight.data) job.update = own_update;
-    job.weight.data = NULL;
+    if (tasks->all_scratch) job.update = own_update;
     bool redone = false;
     frame.work.jobs = &job;
     frame.redone = &redone;
-    foresee(&frame, weight, i + 1 < end ? &next.job : &(muon_job){0});
+    foresee(&frame, job.weight, i + 1 < end ? &next.job : &(muon_job){0});
     MUON_TRY(run_alone(&frame, advance, scratch, &batch->flags[i]));
-    if (weight.data) MUON_TRY(blend(&frame, weight, job.decay, job.rate, job.update));
+    MUON_TRY(apply_updates(&frame));
   }
   return MUON_OK;
 }
@@ -195,9 +196,22 @@ static muon_status spread(muon_device *device, const muon_batch *batch) {
                      slot_bytes(device, recipe),
                      muon_min(batch->count, device->threads),
                      per_task,
-                     width};
+                     width,
+                     true};
+  for (int64_t i = 0; i < batch->count - batch->unlisted; i++)
+    tasks.all_scratch &= batch->jobs[i].weight.data != NULL;
   return device->table->algebra->spread(device, muon_ceil_div(batch->count, per_task),
                                         flops * (double)per_task, run_task, &tasks);
+}
+
+/* Whether the job takes a plain step, on a weight that cuBLAS can have as a product's output. */
+static bool suits_last_product(const muon_job *job, int64_t cols) {
+  const muon_view *weight = &job->weight;
+  const muon_update_rules *rules = &job->rules;
+  return !rules->moments && !rules->cautious && !rules->hyperball && !job->needs_update &&
+         weight->data && weight->col_stride == 1 && weight->row_stride >= cols &&
+         weight->row_stride <= INT32_MAX && weight->row_stride % 4 == 0 &&
+         (uintptr_t)weight->data % 16 == 0;
 }
 
 static muon_frame whole_frame(muon_device *device, const muon_batch *batch) {
@@ -207,7 +221,9 @@ static muon_frame whole_frame(muon_device *device, const muon_batch *batch) {
   frame.work.jobs = batch->jobs;
   frame.pinned_flags = batch->flags;
   frame.event = batch->event;
-  frame.applies = batch->jobs[0].weight.data != NULL;
+  frame.applies = muon_recipe_can_apply(batch->recipe);
+  for (int64_t i = 0; i < batch->count; i++)
+    frame.applies &= suits_last_product(&batch->jobs[i], batch->recipe->cols);
   return frame;
 }
 
@@ -244,6 +260,11 @@ static muon_status repair_flagged(muon_device *device, const muon_batch *batch,
     one.timeout_ms = timeout_ms;
     MUON_TRY(device->table->zero(device, one.work.flags, sizeof(int32_t)));
     MUON_TRY(repair(&one, flags, &batch->flags[i]));
+    if (!muon_has_failed(flags)) continue;
+    /* The batch's last product has only decayed this weight, or has left it alone. */
+    const muon_job *job = one.work.jobs;
+    MUON_TRY(frame.applies ? blend(&one, job->weight, 1, job->rate, job->update)
+                           : apply_updates(&one));
   }
   return MUON_OK;
 }

@@ -66,6 +66,14 @@ static muon_status form_inputs(const muon_frame *frame, const muon_series *serie
                                int64_t *count) {
   muon_device *device = frame->work.device;
   const muon_job *job = &series->job;
+  if (job->gradient_squares) {
+    muon_tally tally = {0};
+    MUON_TRY(device->table->measure(
+        device, &(muon_region){frame->recipe->rows, frame->recipe->cols, job->gradient}, 1,
+        &tally));
+    *job->gradient_squares = tally.squares;
+    *count = 1;
+  }
   const operand operands[3] = {
       {job->gradient, series->gradient_bytes},
       {muon_job_momentum(job, frame->recipe->cols), series->momentum_bytes},
@@ -83,18 +91,31 @@ static muon_status form_inputs(const muon_frame *frame, const muon_series *serie
                                  1);
 }
 
-/* Likewise moves the weights, or else writes the updates. */
+/* Likewise moves the weights, or else writes the updates. A rule that needs sums over a matrix
+ * takes one at a time. */
 static muon_status deliver(const muon_frame *frame, const muon_series *series, operand update,
                            int64_t *count) {
+  muon_device *device = frame->work.device;
   const muon_job *job = &series->job;
   const bool applies = job->weight.data != NULL;
+  const bool sums = job->rules.moments || muon_job_keeps_norm(job) || job->update_squares;
   const operand operands[3] = {update, applies ? (operand){job->weight, series->weight_bytes}
                                                : (operand){job->update, series->update_bytes}};
-  const rectangle r = rectangle_of(frame->recipe, *count, operands);
-  const muon_region region = {
-      r.rows, r.cols, r.views[0], r.views[1], applies ? job->rate : 1, applies ? job->decay : 0};
+  const rectangle r = rectangle_of(frame->recipe, sums ? 1 : *count, operands);
+  const muon_region region = {r.rows,
+                              r.cols,
+                              r.views[0],
+                              r.views[1],
+                              applies ? job->rate : 1,
+                              applies ? job->decay : 0,
+                              .cautious = applies && job->rules.cautious};
   *count = r.matrices;
-  return frame->work.device->table->blend(frame->work.device, &region, 1);
+  if (!sums || !applies) MUON_TRY(device->table->blend(device, &region, 1));
+  if (!sums) return MUON_OK;
+  muon_job one = *job;
+  if (applies) one.update = update.view;
+  return device->table->algebra->apply_updates(&(muon_work){device, 1, &one}, frame->recipe->rows,
+                                               frame->recipe->cols);
 }
 
 /* How many of the flags are 0 before one is not. */
@@ -114,8 +135,7 @@ muon_status muon_lanes_run(muon_device *worker, const muon_batch *batch, int64_t
   muon_job dense;
   muon_frame_place_in_lanes(worker, recipe, muon_round_up(count, MUON_LANE_COUNT), &dense, &frame);
   /* A weight takes the update that it would get by way of the job's. */
-  if (batch->jobs->weight.data && batch->jobs->update.type == MUON_F16)
-    dense.update.type = MUON_F16;
+  if (batch->jobs->update.type == MUON_F16) dense.update.type = MUON_F16;
   const muon_series start = muon_series_at(batch, first);
 
   float eps[MOST_MATRICES] = {0};

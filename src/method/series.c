@@ -20,6 +20,8 @@ static void drop_first(int64_t count, muon_series *series) {
   job->state = moved(job->state, count * series->state_bytes);
   job->update.data = moved(job->update.data, count * series->update_bytes);
   job->weight.data = moved(job->weight.data, count * series->weight_bytes);
+  job->gradient_squares = moved(job->gradient_squares, count * series->squares_bytes);
+  job->update_squares = moved(job->update_squares, count * series->squares_bytes);
   series->first += count;
   series->count -= count;
 }
@@ -46,7 +48,8 @@ muon_series muon_series_at(const muon_batch *batch, int64_t matrix) {
                         spacing(first->momentum, last->momentum, steps),
                         spacing(first->state, last->state, steps),
                         spacing(first->update.data, last->update.data, steps),
-                        spacing(first->weight.data, last->weight.data, steps)};
+                        spacing(first->weight.data, last->weight.data, steps),
+                        spacing(first->update_squares, last->update_squares, steps)};
   drop_first(matrix - series.first, &series);
   return series;
 }

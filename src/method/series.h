@@ -10,7 +10,7 @@ typedef struct muon_series {
   int64_t count;
   muon_job job; /* the first's */
   /* From one matrix to the next. */
-  int64_t gradient_bytes, momentum_bytes, state_bytes, update_bytes, weight_bytes;
+  int64_t gradient_bytes, momentum_bytes, state_bytes, update_bytes, weight_bytes, squares_bytes;
 } muon_series;
 
 /* What is left of a matrix's series, from that matrix on. */

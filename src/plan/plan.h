@@ -43,4 +43,15 @@ static inline const muon_entry *muon_plan_entry(const muon_plan *plan, int64_t p
   return &plan->layout.entries[plan->pieces[piece].parameter];
 }
 
+/* Whether an owned matrix is direct, and no other rank has a replica of it. */
+static inline bool muon_plan_holds_alone(const muon_plan *plan, int32_t unit) {
+  const int32_t piece = plan->matrices.units[unit].direct_piece;
+  return piece >= 0 && plan->pieces[piece].shard->holder_count == 1;
+}
+
+/* The same for a segment of the matrices' route that this rank holds. */
+static inline bool muon_plan_is_local(const muon_plan *plan, const muon_segment *segment) {
+  return segment->peer == plan->matrices.rank && muon_plan_holds_alone(plan, segment->unit);
+}
+
 #endif

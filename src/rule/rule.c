@@ -51,6 +51,16 @@ muon_matrix_step muon_rules_apply(const muon_rule_input *input) {
   return step;
 }
 
+muon_update_rules muon_rules_for_device(const muon_parameter *parameter, int64_t rows, int64_t cols,
+                                        const muon_matrix_step *step, float *moments) {
+  return (muon_update_rules){moments,
+                             (float)step->normalize_beta,
+                             (float)(1 - step->normalize_beta),
+                             muon_normalizes_columns(parameter, rows, cols),
+                             step->cautious,
+                             parameter->hyperball};
+}
+
 /* Stochastic rounding adds a little to the norm of a 16-bit weight at every step. Rounding the
  * radius to 9 bits takes that away again, so it cannot build up, and R need not be stored. */
 static double radius_of(const muon_parameter *parameter, double norm) {
@@ -59,16 +69,12 @@ static double radius_of(const muon_parameter *parameter, double norm) {
   return parameter->weight_type == MUON_F32 ? norm : ldexp(round(512 * fraction), exponent - 9);
 }
 
-/* W' = W - lr R O / |O|, and W = R W' / |W'|. The sums give |W'| before W' exists. */
 void muon_hyperball_apply(const muon_parameter *parameter, muon_ball_sums sums,
                           muon_matrix_step *step) {
-  const double radius = radius_of(parameter, sqrt(sums.weight));
-  const double k = sums.update > 0 ? step->rate * radius / sqrt(sums.update) : 0;
-  const double moved = sums.weight - 2 * k * sums.product + k * k * sums.update;
-  /* A step that lands on the centre has no direction to go back in. */
-  const bool moves = k > 0 && moved > 1e-12 * sums.weight;
-  step->decay = moves ? radius / sqrt(moved) : 1;
-  step->rate = moves ? step->decay * k : 0;
+  const muon_weight_step ball =
+      muon_ball_step(sums, radius_of(parameter, sqrt(sums.weight)), -muon_update_factor(step));
+  step->decay = ball.decay;
+  step->rate = -ball.rate;
 }
 
 muon_ahead muon_look_ahead(double look_ahead, double lr, double last_rate) {

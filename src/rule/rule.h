@@ -8,6 +8,7 @@
 #define MUON_RULE_H
 
 #include "device/momentum.h"
+#include "device/update.h"
 
 /* What a rule may depend on. Only a matrix's holders have this step's lr and weight_decay. */
 typedef struct muon_rule_input {
@@ -27,7 +28,7 @@ typedef struct muon_matrix_step {
   double rate;
   double scale;
   bool cautious;         /* as in muon_region */
-  double normalize_beta; /* as in device/normalize.h; 0: the update is not normalized */
+  double normalize_beta; /* as in device/update.h; 0: the update is not normalized */
 } muon_matrix_step;
 
 muon_matrix_step muon_rules_apply(const muon_rule_input *input);
@@ -40,14 +41,11 @@ static inline float muon_update_factor(const muon_matrix_step *step) {
 /* Whether NorMuon's lines are the columns of the matrix as stored, and not its rows. */
 bool muon_normalizes_columns(const muon_parameter *parameter, int64_t rows, int64_t cols);
 
-/* Over a whole matrix, with W its weight and O its update. */
-typedef struct muon_ball_sums {
-  double weight;  /* W . W */
-  double product; /* W . O */
-  double update;  /* O . O */
-} muon_ball_sums;
+/* What a step asks of a device. `moments` is NorMuon's state, or NULL without that rule. */
+muon_update_rules muon_rules_for_device(const muon_parameter *parameter, int64_t rows, int64_t cols,
+                                        const muon_matrix_step *step, float *moments);
 
-/* Completes a step under hyperball, whose factors depend on those sums. */
+/* Completes a step under hyperball, whose factors depend on these sums. */
 void muon_hyperball_apply(const muon_parameter *parameter, muon_ball_sums sums,
                           muon_matrix_step *step);
 

@@ -51,31 +51,38 @@ static muon_storage update_of(const muon_hyperball *h, const muon_segment *segme
   return (muon_storage){h->workspace->held_updates[segment->piece], MUON_F16, &segment->shard->box};
 }
 
+/* Whether a segment's weight is still to take this step. A batch moves an fp32 one that it has. */
+static bool waits(const muon_hyperball *h, const muon_segment *segment) {
+  const muon_plan *plan = h->decision->state->plan;
+  const bool moved = muon_plan_is_local(plan, segment) && !plan->delay &&
+                     plan->layout.entries[segment->parameter].parameter.weight_type == MUON_F32;
+  return !moved && muon_decision_applies(h->decision, segment->parameter);
+}
+
 /* Sets `sums` to this rank's share: of the weights alone, or with their `updates`. */
 static muon_status measure(muon_hyperball *h, bool updates) {
   const muon_decision *d = h->decision;
   const muon_workspace *w = h->workspace;
   muon_queue *queue = d->state->queue;
+  int64_t end = 0;
   memset(h->sums, 0, (size_t)h->count * sizeof *h->sums);
   MUON_TRY(muon_queue_clear(queue, h->tallies, w->held_count * (int64_t)sizeof(muon_tally)));
   queue->measures = h->tallies;
   for (int64_t i = 0; i < w->held_count; i++) {
     const muon_segment *segment = w->held[i];
     if (h->places[segment->serial] < 0 || d->state->plan->pieces[segment->piece].replica > 0 ||
-        (updates && !muon_decision_applies(d, segment->parameter)))
+        (updates && !waits(h, segment)))
       continue;
     const muon_move move = {muon_decision_weight_move(d, segment, &(muon_matrix_step){0}).to,
                             updates ? update_of(h, segment) : (muon_storage){0}, .tally = i};
     muon_queue_add(queue, &segment->area, &segment->shard->box, &move);
+    end = i + 1;
   }
   MUON_TRY(muon_queue_flush(queue));
-  MUON_TRY(muon_queue_download(queue, h->host_tallies, h->tallies, w->held_count));
-  for (int64_t i = 0; i < w->held_count; i++) {
-    if (h->places[w->held[i]->serial] < 0) continue;
-    muon_ball_sums *sums = &h->sums[h->places[w->held[i]->serial]];
-    sums->weight += h->host_tallies[i].squares;
-    sums->product += h->host_tallies[i].projections[MUON_PAIR_PRODUCT];
-    sums->update += h->host_tallies[i].projections[MUON_PAIR_SQUARES];
+  MUON_TRY(muon_queue_download(queue, h->host_tallies, h->tallies, end));
+  for (int64_t i = 0; i < end; i++) {
+    const int64_t place = h->places[w->held[i]->serial];
+    if (place >= 0) muon_ball_add(&h->sums[place], muon_ball_sums_of(&h->host_tallies[i]));
   }
   return MUON_OK;
 }
@@ -123,7 +130,7 @@ muon_status muon_hyperball_finish(muon_hyperball *h) {
   /* Backwards, to start with what the sums left in the cache. */
   for (int64_t i = h->workspace->held_count - 1; i >= 0; i--) {
     const muon_segment *segment = h->workspace->held[i];
-    if (h->places[segment->serial] < 0 || !muon_decision_applies(d, segment->parameter)) continue;
+    if (h->places[segment->serial] < 0 || !waits(h, segment)) continue;
     muon_matrix_step step = muon_decision_step(d, segment->serial);
     muon_hyperball_apply(&muon_layout_entry(&d->state->plan->layout, segment->serial)->parameter,
                          h->sums[h->places[segment->serial]], &step);

@@ -34,9 +34,9 @@ static muon_status measure_held(const muon_recorder *r, kind k) {
   for (int64_t i = 0; i < r->workspace->held_count; i++) {
     const muon_segment *segment = r->workspace->held[i];
     const muon_entry *entry = &plan->layout.entries[segment->parameter];
-    const bool there = k == MOMENTUM
-                           ? entry->momentum_held
-                           : !entry->averaged && !d->pieces[segment->piece].gradient.absent;
+    const bool in_job = entry->averaged || muon_plan_is_local(plan, segment);
+    const bool there = k == MOMENTUM ? entry->momentum_held
+                                     : !in_job && !d->pieces[segment->piece].gradient.absent;
     if (!there || plan->pieces[segment->piece].replica > 0) continue;
     const muon_move move = {k == MOMENTUM ? muon_state_momentum(d->state, segment->piece)
                                           : muon_decision_gradient(d, segment->piece),
@@ -44,15 +44,6 @@ static muon_status measure_held(const muon_recorder *r, kind k) {
     muon_queue_add(d->state->queue, &segment->area, &segment->shard->box, &move);
   }
   return muon_queue_flush(d->state->queue);
-}
-
-static void measure_owned(const muon_recorder *r, kind k, int64_t u, void *data, muon_dtype type) {
-  const muon_state *state = r->decision->state;
-  const muon_area *area = &state->plan->matrices.units[u].area;
-  const muon_move move = {{data, type, .area = area},
-                          .tally = k * places(r) + r->workspace->held_count + u};
-  state->queue->measures = r->tallies;
-  if (data) muon_queue_add(state->queue, area, &area->bounds, &move);
 }
 
 muon_status muon_recorder_begin(muon_recorder *r) {
@@ -64,18 +55,16 @@ muon_status muon_recorder_begin(muon_recorder *r) {
   return measure_held(r, GRADIENT);
 }
 
-muon_status muon_recorder_round(const muon_recorder *r, int32_t round, bool updates) {
-  const muon_route *route = &r->decision->state->plan->matrices;
-  if (!r->on) return MUON_OK;
-  for (int64_t i = route->order_start[round]; i < route->order_start[round + 1]; i++) {
-    const int32_t u = route->order[i], parameter = route->units[u].parameter;
-    const muon_unit_buffers *buffers = &r->workspace->matrices[u];
-    if (!r->decision->parameters[parameter].active) continue;
-    if (updates && !buffers->applied) measure_owned(r, UPDATE, u, buffers->result, MUON_F16);
-    if (!updates && route->layout->entries[parameter].averaged)
-      measure_owned(r, GRADIENT, u, buffers->sum, MUON_F32);
-  }
-  return muon_queue_flush(r->decision->state->queue);
+void muon_recorder_attach(const muon_recorder *r, int32_t unit, muon_job *job) {
+  if (!r->on) return;
+  muon_tally *own = r->tallies + r->workspace->held_count + unit;
+  const muon_plan *plan = r->decision->state->plan;
+  if (muon_plan_holds_alone(plan, unit) ||
+      plan->layout.entries[plan->matrices.units[unit].parameter].averaged)
+    job->gradient_squares = &own[GRADIENT * places(r)].squares;
+  job->update_squares = &own[UPDATE * places(r)].squares;
+  /* A plan's first step is recorded unasked, but must take the same products as the others. */
+  job->needs_update = r->asked;
 }
 
 /* Adds this rank's sums of squares to a table with KINDS of them for each matrix of the job. */
@@ -86,9 +75,15 @@ static muon_status add_own(const muon_recorder *r, muon_tally *host, double *tab
   if (places(r) == 0) return MUON_OK;
   MUON_TRY(muon_queue_clear(state->queue, r->tallies + MOMENTUM * places(r), tally_bytes(r, 1)));
   MUON_TRY(measure_held(r, MOMENTUM));
-  for (int64_t u = 0; u < route->unit_count; u++)
-    measure_owned(r, MOMENTUM, u, state->fields[u][MUON_FIELD_MOMENTUM],
-                  route->layout->entries[route->units[u].parameter].parameter.momentum_type);
+  state->queue->measures = r->tallies;
+  for (int64_t u = 0; u < route->unit_count; u++) {
+    const muon_area *area = &route->units[u].area;
+    const muon_entry *entry = &route->layout->entries[route->units[u].parameter];
+    const muon_move move = {
+        {state->fields[u][MUON_FIELD_MOMENTUM], entry->parameter.momentum_type, .area = area},
+        .tally = MOMENTUM * places(r) + w->held_count + u};
+    if (move.from.data) muon_queue_add(state->queue, area, &area->bounds, &move);
+  }
   MUON_TRY(muon_queue_flush(state->queue));
   MUON_TRY(muon_queue_download(state->queue, host, r->tallies, KINDS * places(r)));
   for (int64_t i = 0; i < places(r); i++) {
@@ -96,8 +91,6 @@ static muon_status add_own(const muon_recorder *r, muon_tally *host, double *tab
     double *squares = table + KINDS * (u < 0 ? w->held[i]->serial : route->units[u].matrix);
     for (kind k = r->on ? 0 : MOMENTUM; k < KINDS; k++)
       squares[k] += host[k * places(r) + i].squares;
-    /* A product that moves the weight itself leaves no update to measure. */
-    if (u >= 0 && w->matrices[u].applied) squares[UPDATE] = NAN;
   }
   return MUON_OK;
 }

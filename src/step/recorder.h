@@ -22,10 +22,10 @@ typedef struct muon_recorder {
 muon_status muon_recorder_create(muon_recorder *r);
 void muon_recorder_destroy(muon_recorder *r);
 
-/* After a verdict to step: sets `on`, and measures the gradients that need no averaging. */
+/* After a verdict to step: sets `on`, and measures the gradients that no job will. */
 muon_status muon_recorder_begin(muon_recorder *r);
-/* Measure a round's averaged gradients once they are gathered, or its finished updates. */
-muon_status muon_recorder_round(const muon_recorder *r, int32_t round, bool updates);
+/* Has an owned matrix's job measure its update, and its gradient if that was left to it. */
+void muon_recorder_attach(const muon_recorder *r, int32_t unit, muon_job *job);
 /* Collective, service ranks included. Fills `metrics`. */
 muon_status muon_recorder_share(muon_recorder *r);
 

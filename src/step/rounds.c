@@ -15,7 +15,6 @@ muon_status muon_rounds_create(muon_rounds *rounds) {
   rounds->most_batches = muon_min(units, route->layout->recipe_count);
   for (muon_round_batches *open = rounds->open; open < rounds->open + 2; open++) {
     MUON_NEW(open->jobs, units);
-    MUON_NEW(open->normalizations, units);
     MUON_NEW(open->batches, rounds->most_batches);
     MUON_TRY(muon_queue_allocate(queue, MUON_SPACE_PINNED, units * (int64_t)sizeof *open->flags,
                                  &open->flags));
@@ -33,7 +32,6 @@ void muon_rounds_destroy(muon_rounds *rounds) {
       queue->device->table->event_destroy(queue->device, open->batches[i].event);
     muon_queue_release(queue, MUON_SPACE_PINNED, open->flags);
     free(open->jobs);
-    free(open->normalizations);
     free(open->batches);
   }
 }
@@ -45,13 +43,6 @@ static muon_view view_in(const muon_box *box, const muon_patch *patch, const muo
   if (patch->extent[0] > 1) walk.strides[patch->axis + 1] = walk.strides[0];
   return (muon_view){(char *)tensor->data + walk.offset * muon_dtype_bytes(type), type,
                      walk.strides[patch->dims - 1], walk.strides[patch->dims]};
-}
-
-/* Whether cuBLAS can take a weight as the output of the method's last product. */
-static bool fits_cublas(const muon_view *weight, int64_t cols) {
-  return weight->type == MUON_F32 && weight->col_stride == 1 && weight->row_stride >= cols &&
-         weight->row_stride <= INT32_MAX && weight->row_stride % 4 == 0 &&
-         (uintptr_t)weight->data % 16 == 0;
 }
 
 static void make_direct(const muon_decision *d, const muon_unit *unit, const muon_patch *patch,
@@ -73,38 +64,22 @@ static void make_direct(const muon_decision *d, const muon_unit *unit, const muo
   }
 }
 
-/* An update that no other rank and no later step needs can do without the scatter: NorMuon's pass
- * or the method's last product moves the weight, or the method writes it where hyperball wants it.
- */
+/* An update that no other rank and no later step needs can do without the scatter: the batch moves
+ * an fp32 weight itself, or writes the update where hyperball wants it. */
 static void take_shortcut(const muon_rounds *rounds, int32_t index, const muon_patch *patch,
-                          const muon_matrix_step *step, muon_job *job,
-                          muon_normalization *normalization) {
+                          muon_job *job) {
   const muon_state *state = rounds->decision->state;
-  const muon_unit *unit = &state->plan->matrices.units[index];
-  const muon_local_piece *piece = &state->plan->pieces[unit->direct_piece];
-  const muon_recipe *recipe = muon_unit_recipe(&state->plan->matrices, unit);
-  const muon_view weight =
-      view_in(&piece->box, patch, &state->lent[unit->direct_piece].weight,
-              muon_plan_entry(state->plan, unit->direct_piece)->parameter.weight_type);
-  void *held = rounds->workspace->held_updates[unit->direct_piece];
-  if (state->plan->delay || piece->shard->holder_count > 1 || step->cautious) return;
-  if (!held && !normalization) {
-    /* A GPU's product adds an update that was never rounded to fp16, so the weight's last bits
-     * depend on this choice. A plan's first step is recorded unasked, but must choose as others do.
-     */
-    if (recipe->device == MUON_DEVICE_CPU
-            ? !rounds->recorder->on && weight.type == MUON_F32
-            : !rounds->recorder->asked && muon_recipe_can_apply(recipe) &&
-                  fits_cublas(&weight, recipe->cols))
-      job->weight = weight;
-  } else if (!rounds->recorder->on && (held ? !normalization : weight.type == MUON_F32)) {
-    if (held) job->update = view_in(&piece->box, patch, &(muon_tensor){held}, MUON_F16);
-    if (normalization) normalization->weight = weight;
-    rounds->workspace->matrices[index].applied = true;
-  }
+  const int32_t own = state->plan->matrices.units[index].direct_piece;
+  const muon_local_piece *piece = &state->plan->pieces[own];
+  const bool single = muon_plan_entry(state->plan, own)->parameter.weight_type == MUON_F32;
+  void *held = rounds->workspace->held_updates[own];
+  if (state->plan->delay || !muon_plan_holds_alone(state->plan, index) || !(single || held)) return;
+  if (single) job->weight = view_in(&piece->box, patch, &state->lent[own].weight, MUON_F32);
+  if (!single) job->update = view_in(&piece->box, patch, &(muon_tensor){held}, MUON_F16);
+  rounds->workspace->matrices[index].applied = true;
 }
 
-static muon_job job_of(const muon_rounds *rounds, int32_t index, muon_round_batches *open) {
+static muon_job job_of(const muon_rounds *rounds, int32_t index) {
   const muon_state *state = rounds->decision->state;
   const muon_route *route = &state->plan->matrices;
   const muon_unit *unit = &route->units[index];
@@ -126,23 +101,15 @@ static muon_job job_of(const muon_rounds *rounds, int32_t index, muon_round_batc
                   .update = {buffers->result, MUON_F16, cols, 1},
                   .decay = (float)step.decay,
                   .rate = muon_update_factor(&step)};
-  muon_normalization *normalization =
-      step.normalize_beta > 0 ? &open->normalizations[open->normalization_count++] : NULL;
-  if (normalization)
-    *normalization = (muon_normalization){rows,
-                                          cols,
-                                          job.update,
-                                          muon_normalizes_columns(parameter, rows, cols),
-                                          (float)step.normalize_beta,
-                                          (float)(1 - step.normalize_beta),
-                                          muon_workspace_second_moment(rounds->workspace, index),
-                                          .decay = job.decay,
-                                          .rate = job.rate};
+  float *moments =
+      parameter->normalize ? muon_workspace_second_moment(rounds->workspace, index) : NULL;
+  job.rules = muon_rules_for_device(parameter, rows, cols, &step, moments);
+  muon_recorder_attach(rounds->recorder, index, &job);
   if (unit->direct_piece >= 0) {
     muon_patch patches[MUON_MAX_PATCHES];
     muon_area_patches(&unit->area, &state->plan->pieces[unit->direct_piece].box, patches);
     make_direct(rounds->decision, unit, patches, &job);
-    take_shortcut(rounds, index, patches, &step, &job, normalization);
+    take_shortcut(rounds, index, patches, &job);
   } else if (!job.momentum) { /* its holders have sent x */
     job.gradient_scale = 1;
     job.moving = &rounds->workspace->moving[index];
@@ -154,7 +121,7 @@ static void list_batches(muon_rounds *rounds, int32_t round, muon_round_batches 
   const muon_route *route = &rounds->decision->state->plan->matrices;
   muon_batch *batch = NULL;
   muon_job *job = open->jobs;
-  open->normalization_count = open->count = 0;
+  open->count = 0;
   MUON_FOR_LISTED(i, route, round) {
     const muon_unit *unit = &route->units[route->order[i]];
     rounds->workspace->matrices[route->order[i]].applied = false;
@@ -166,28 +133,10 @@ static void list_batches(muon_rounds *rounds, int32_t round, muon_round_batches 
           (muon_batch){recipe, job, .scratch = rounds->workspace->scratch,
                        .flags = &open->flags[i - route->order_start[round]], .event = batch->event};
     }
-    *job = job_of(rounds, route->order[i], open);
+    *job = job_of(rounds, route->order[i]);
     (job++)->unlisted_before = (int32_t)batch->unlisted;
     batch->unlisted += unit->unlisted;
     batch->count += 1 + unit->unlisted;
-  }
-}
-
-/* A batch moves all of its weights or none. The scatter leaves out those that it does. */
-static void settle_weights(muon_rounds *rounds, int32_t round, const muon_round_batches *open) {
-  const muon_route *route = &rounds->decision->state->plan->matrices;
-  muon_job *job = open->jobs;
-  for (const muon_batch *batch = open->batches; batch < open->batches + open->count; batch++) {
-    const int64_t listed = batch->count - batch->unlisted;
-    bool all = true;
-    for (int64_t i = 0; i < listed; i++) all &= job[i].weight.data != NULL;
-    for (int64_t i = 0; i < listed && !all; i++) job[i].weight.data = NULL;
-    job += listed;
-  }
-  job = open->jobs;
-  MUON_FOR_LISTED(i, route, round) {
-    if (rounds->decision->parameters[route->units[route->order[i]].parameter].active)
-      rounds->workspace->matrices[route->order[i]].applied |= (job++)->weight.data != NULL;
   }
 }
 
@@ -196,10 +145,8 @@ muon_status muon_round_start(muon_rounds *rounds, int32_t round) {
   muon_timeline *timeline = rounds->decision->timeline;
   muon_round_batches *open = &rounds->open[round % 2];
   muon_phase_enter(timeline, MUON_PHASE_ORTHOGONALIZE);
-  MUON_TRY(muon_recorder_round(rounds->recorder, round, false));
   if (round == 0) MUON_TRY(muon_stopwatch_read(&rounds->stopwatch));
   list_batches(rounds, round, open);
-  settle_weights(rounds, round, open);
   int64_t used = rounds->workspace->update_bytes[round];
   for (muon_batch *batch = open->batches; batch < open->batches + open->count; batch++) {
     batch->kept = rounds->workspace->kept[round % 2] + used;
@@ -222,8 +169,5 @@ muon_status muon_round_finish(muon_rounds *rounds, int32_t round) {
   }
   timeline->counters.redone += outcome.redone;
   timeline->counters.dropped += outcome.dropped;
-  MUON_TRY(queue->device->table->normalize(queue->device, open->normalizations,
-                                           open->normalization_count));
-  MUON_TRY(muon_recorder_round(rounds->recorder, round, true));
   return muon_delay_look_ahead(rounds->decision, round);
 }

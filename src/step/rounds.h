@@ -2,7 +2,6 @@
 #ifndef MUON_ROUNDS_H
 #define MUON_ROUNDS_H
 
-#include "device/normalize.h"
 #include "step/recorder.h"
 #include "step/stopwatch.h"
 
@@ -12,8 +11,6 @@ typedef struct muon_round_batches {
   int32_t count;
   muon_job *jobs;
   int32_t *flags;
-  muon_normalization *normalizations;
-  int64_t normalization_count;
 } muon_round_batches;
 
 typedef struct muon_rounds {

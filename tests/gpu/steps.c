@@ -79,7 +79,7 @@ static float wrong_factor;
 static muon_status faulty_product(const muon_work *work, const muon_product *product) {
   muon_work victim = *work;
   victim.count = 1;
-  const bool applies = work->jobs->weight.data != NULL;
+  const bool applies = work->jobs->weight.data && !work->jobs->rules.moments;
   const bool last = applies ? product->d.rows == ROWS + MUON_SAMPLES
                             : product->delivery.target == MUON_TO_UPDATES;
   if (!last || work->library_only) return sound->product(work, product);
@@ -89,12 +89,33 @@ static muon_status faulty_product(const muon_work *work, const muon_product *pro
   return sound->product(work, product);
 }
 
-/* Returns the second of two matrices' results: its update, or its weight after a step. */
-static matrix run_batch(muon_device *device, muon_method method, const matrix *inputs,
-                        const matrix *weight, muon_outcome *outcome) {
+static void run_jobs(muon_device *device, muon_method method, const muon_job *jobs, int64_t count,
+                     muon_outcome *outcome) {
   muon_recipe recipe;
   OK(muon_recipe_resolve(&(muon_method_options){.method = method}, device->kind, ROWS, COLS,
                          &recipe));
+  const muon_footprint footprint = muon_recipe_footprint(device, &recipe, count);
+  const muon_batch batch = {.recipe = &recipe,
+                            .jobs = jobs,
+                            .count = count,
+                            .kept = device_memory(device, footprint.kept_bytes),
+                            .scratch = device_memory(device, footprint.scratch_bytes),
+                            .flags = pinned_memory(device, count * (int64_t)sizeof(int32_t)),
+                            .event = device_event(device)};
+  const muon_device_table *usual = device->table;
+  muon_device_table table = *usual;
+  muon_algebra algebra = *(sound = usual->algebra);
+  algebra.product = faulty_product;
+  table.algebra = &algebra;
+  device->table = &table;
+  OK(muon_batch_start(device, &batch));
+  OK(muon_batch_finish(device, &batch, 60000, outcome));
+  device->table = usual;
+}
+
+/* Returns the second of two matrices' results: its update, or its weight after a step. */
+static matrix run_batch(muon_device *device, muon_method method, const matrix *inputs,
+                        const matrix *weight, muon_outcome *outcome) {
   muon_job jobs[2];
   for (int i = 0; i < 2; i++) {
     jobs[i] =
@@ -105,16 +126,7 @@ static matrix run_batch(muon_device *device, muon_method method, const matrix *i
                    .decay = 0.5F,
                    .rate = -1};
   }
-  const muon_footprint footprint = muon_recipe_footprint(device, &recipe, 2);
-  const muon_batch batch = {.recipe = &recipe,
-                            .jobs = jobs,
-                            .count = 2,
-                            .kept = device_memory(device, footprint.kept_bytes),
-                            .scratch = device_memory(device, footprint.scratch_bytes),
-                            .flags = pinned_memory(device, 2 * sizeof(int32_t)),
-                            .event = device_event(device)};
-  OK(muon_batch_start(device, &batch));
-  OK(muon_batch_finish(device, &batch, 60000, outcome));
+  run_jobs(device, method, jobs, 2, outcome);
   return matrix_read(device, ROWS, COLS, weight ? jobs[1].weight.data : jobs[1].update.data,
                      MUON_F32, COLS);
 }
@@ -122,16 +134,9 @@ static matrix run_batch(muon_device *device, muon_method method, const matrix *i
 static void expect_redone(muon_device *device, muon_method method, float factor, bool applies) {
   const matrix inputs[2] = {matrix_gaussian(ROWS, COLS), matrix_gaussian(ROWS, COLS)};
   const matrix weight = matrix_gaussian(ROWS, COLS);
-  const muon_device_table *usual = device->table;
-  muon_device_table table = *usual;
-  muon_algebra algebra = *(sound = usual->algebra);
-  algebra.product = faulty_product;
-  table.algebra = &algebra;
   wrong_factor = factor;
   muon_outcome outcome = {0};
-  device->table = &table;
   const matrix result = run_batch(device, method, inputs, applies ? &weight : NULL, &outcome);
-  device->table = usual;
   cr_expect(outcome.redone == 1 && outcome.dropped == 0, "%s times %g: %ld redone, %ld dropped",
             muon_method_name(method), factor, outcome.redone, outcome.dropped);
   const svd input = matrix_svd(inputs[1]);
@@ -151,4 +156,64 @@ ON_GPU_PATHS(a_weight_whose_update_is_ruled_out_decays_once_and_takes_the_redone
   expect_redone(device, MUON_METHOD_GRAM_RATIONAL, 1.5F, true);
   expect_redone(device, MUON_METHOD_GRAM_RATIONAL, 1e-3F, true);
   expect_redone(device, MUON_METHOD_GRAM_RATIONAL, __builtin_nanf(""), true);
+}
+
+/* ---- The rules, which a Hopper product carries ---- */
+
+enum { JOBS = 16, ELEMENTS = ROWS * COLS };
+
+/* Each has the same values, in memory of its own. */
+static void make_twins(muon_device *device, muon_job twins[2][JOBS]) {
+  uint16_t *updates = device_memory(device, 2L * 2 * JOBS * ELEMENTS);
+  for (int64_t i = 0; i < JOBS; i++) {
+    const matrix weight = matrix_gaussian(ROWS, COLS);
+    const matrix moments = matrix_gaussian(1, COLS);
+    float *gradient = floats_of(device, matrix_gaussian(ROWS, COLS), 0);
+    for (int64_t twin = 0; twin < 2; twin++) {
+      twins[twin][i] = (muon_job){
+          .gradient = {gradient, MUON_F32, COLS, 1},
+          .gradient_scale = 1,
+          .update = {updates + (twin * JOBS + i) * ELEMENTS, MUON_F16, COLS, 1},
+          .weight = {floats_of(device, weight, 0), MUON_F32, COLS, 1},
+          .decay = 0.5F,
+          .rate = -0.25F,
+          .rules = {i % 4 < 2 ? floats_of(device, moments, 0) : NULL, 0.5F, 0.5F,
+                    .by_columns = i % 2, .cautious = i % 3 == 1, .hyperball = i % 3 == 2},
+          .update_squares = device_memory(device, sizeof(double))};
+    }
+  }
+}
+
+ON_GPU_PATHS(each_matrix_takes_its_rules_once_and_a_redone_one_only_afterwards) {
+  muon_job twins[2][JOBS];
+  muon_job bare[JOBS];
+  make_twins(device, twins);
+  for (int i = 0; i < JOBS; i++)
+    bare[i] = (muon_job){twins[1][i].gradient, 1, .update = twins[1][i].update};
+  muon_outcome outcome = {0};
+  wrong_factor = 1.5F;
+  run_jobs(device, MUON_METHOD_GRAM_RATIONAL, twins[0], JOBS, &outcome);
+  run_jobs(device, MUON_METHOD_GRAM_RATIONAL, bare, JOBS, &outcome);
+  cr_expect(outcome.redone == 2 && outcome.dropped == 0);
+  /* There is room for the factors of a few matrices at a time. */
+  const muon_work work = {device, JOBS, twins[1], .spare = device_memory(device, 5L * 4 * COLS),
+                          .spare_bytes = 5L * 4 * COLS};
+  OK(device->table->algebra->apply_updates(&work, ROWS, COLS));
+  for (int i = 0; i < JOBS; i++) {
+    const muon_job *a = &twins[0][i], *b = &twins[1][i];
+    const struct {
+      void *a, *b;
+      int64_t bytes;
+    } results[] = {{a->weight.data, b->weight.data, 4L * ELEMENTS},
+                   {a->rules.moments, b->rules.moments, 4L * COLS},
+                   {a->update_squares, b->update_squares, sizeof(double)}};
+    for (int r = 0; r < 3; r++)
+      cr_expect(!results[r].a || memcmp(downloaded(device, results[r].a, results[r].bytes),
+                                        downloaded(device, results[r].b, results[r].bytes),
+                                        (size_t)results[r].bytes) == 0,
+                "result %d of matrix %d differs", r, i);
+    const double squares = *(double *)downloaded(device, a->update_squares, sizeof squares);
+    cr_expect(squares > 0.7 * ROWS && squares < 1.4 * ROWS, "matrix %d has squares of %g", i,
+              squares);
+  }
 }

@@ -4,9 +4,10 @@
  *   gpu-workload --shapes CONFIG.json       lists the ROWS COLS of a model's matrices instead
  *   gpu-workload                            prints the device's name
  *
- * CALL is `orthogonalize`, on bf16, or `step`, on one fp32 parameter, or the name of a rule for a
- * step with that. With `@bf16` after it, the parameter is bf16. Each workload runs twice, and one
- * line gives the times at which the second run began and ended, by the launch log's clock. */
+ * CALL is `orthogonalize`, on bf16, or `step`, on one fp32 parameter, or the name of a rule or
+ * `metrics` for a step with that. With `@bf16` after it, the parameter is bf16. Each workload runs
+ * twice, and one line gives the times at which the second run began and ended, by the launch log's
+ * clock. */
 #include "device/algebra.h"
 #include "device/startup.h"
 #include "format/model_file.h"
@@ -80,19 +81,24 @@ static muon_status orthogonalize(workload *w, const muon_config *config) {
   return status;
 }
 
-static const struct {
+typedef struct step_kind {
   const char *call;
   muon_parameter rules;
-} STEPS[] = {{"step"},
-             {"normuon", {.normalize = MUON_NORMALIZE_LONG_SIDE}},
-             {"cautious", {.cautious = true}},
-             {"hyperball", {.hyperball = true}},
-             {"bf16_momentum", {.momentum_type = MUON_BF16}}};
+  bool metrics; /* they have been asked for */
+} step_kind;
 
-static muon_status step(workload *w, const muon_config *config, const muon_parameter *rules,
+static const step_kind STEPS[] = {{"step"},
+                                  {"metrics", .metrics = true},
+                                  {"normuon_rows", {.normalize = MUON_NORMALIZE_ROWS}},
+                                  {"normuon", {.normalize = MUON_NORMALIZE_LONG_SIDE}},
+                                  {"cautious", {.cautious = true}},
+                                  {"hyperball", {.hyperball = true}},
+                                  {"bf16_momentum", {.momentum_type = MUON_BF16}}};
+
+static muon_status step(workload *w, const muon_config *config, const step_kind *kind,
                         muon_dtype type) {
   MUON_TRY(make_tensors(w, type));
-  muon_piece piece = {*rules, .whole = true, .weight.data = w->tensors[1]};
+  muon_piece piece = {kind->rules, .whole = true, .weight.data = w->tensors[1]};
   piece.parameter.weight_type = piece.parameter.gradient_type = type;
   piece.parameter.name = "experts";
   piece.parameter.dims = 3;
@@ -107,6 +113,9 @@ static muon_status step(workload *w, const muon_config *config, const muon_param
   MUON_TRY(muon_optimizer_create(world, config, &piece, 1, &optimizer));
   optimizer->engine->stepper.hyperball.checked =
       true; /* in a dry run every weight reads as zeros */
+  const muon_metrics *metrics = NULL;
+  int64_t count = 0;
+  if (kind->metrics) MUON_TRY(muon_metrics_gather(optimizer, NULL, &metrics, &count));
   MUON_TRY(run_twice(w, step_once, optimizer, &args));
   return muon_world_destroy(world);
 }
@@ -117,9 +126,9 @@ static muon_status run(workload *w, char *text) {
   char *floor = strsep(&text, ":");
   const char *method = strsep(&floor, "@");
   for (int i = 0; i < 3; i++) w->shape[i] = text ? strtol(strsep(&text, "x"), NULL, 10) : 0;
-  const muon_parameter *steps = NULL;
+  const step_kind *steps = NULL;
   for (size_t i = 0; i < sizeof STEPS / sizeof *STEPS; i++)
-    if (strcmp(call, STEPS[i].call) == 0) steps = &STEPS[i].rules;
+    if (strcmp(call, STEPS[i].call) == 0) steps = &STEPS[i];
   MUON_REQUIRE((steps || strcmp(call, "orthogonalize") == 0) && w->shape[0] > 0 &&
                    w->shape[1] > 0 && w->shape[2] > 0 && w->shape[2] % 8 == 0,
                "a workload is CALL:METHOD[@FLOOR]:COUNTxROWSxCOLS, with COLS a multiple of 8");

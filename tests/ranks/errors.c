@@ -200,9 +200,16 @@ static void bad_state_boxes_are_refused(const test_rig *rig) {
   expect_recovery(m);
 }
 
-static muon_status failing_blend(muon_device *device, const muon_region *regions, int64_t count) {
-  (void)device, (void)regions, (void)count;
+static muon_status failing_spread(muon_device *device, int64_t count, double flops, muon_task task,
+                                  void *context) {
+  (void)device, (void)count, (void)flops, (void)task, (void)context;
   return MUON_FAIL(MUON_ERROR_DEVICE, "the device fell over");
+}
+
+static muon_status failing_prepare(const muon_work *work, const muon_stack *x, float norm,
+                                   bool advance) {
+  (void)x, (void)norm, (void)advance;
+  return failing_spread(work->device, 0, 0, NULL, NULL);
 }
 
 static void a_step_that_broke_off_is_not_built_upon(const test_rig *rig) {
@@ -212,7 +219,10 @@ static void a_step_that_broke_off_is_not_built_upon(const test_rig *rig) {
   muon_device *device = m->optimizer->engine->queue.device;
   const muon_device_table *sound = device->table;
   muon_device_table failing = *sound;
-  failing.blend = failing_blend;
+  muon_algebra algebra = *sound->algebra;
+  algebra.prepare = failing_prepare;
+  if (algebra.spread) algebra.spread = failing_spread;
+  failing.algebra = &algebra;
   device->table = &failing;
   REFUSED(model_step(m), "the device fell over");
   device->table = sound;

@@ -102,6 +102,37 @@ static inline float *muon_run_target(const muon_view *view, int64_t row, int64_t
 void muon_run_store(const muon_view *view, int64_t row, int64_t col, int64_t count,
                     const float *values);
 
+typedef struct muon_rectangle {
+  int64_t row;
+  int64_t col;
+  int64_t rows;
+  int64_t cols;
+} muon_rectangle;
+
+/* Likewise for a run that may have several short rows, which lie side by side in the buffer. */
+
+static inline bool muon_is_one_line(const muon_view *view, muon_rectangle run) {
+  return run.rows == 1 || view->row_stride == run.cols * view->col_stride;
+}
+
+static inline const float *muon_rows_load(const muon_view *view, muon_rectangle run,
+                                          float *buffer) {
+  if (muon_is_one_line(view, run))
+    return muon_run_load(view, run.row, run.col, run.rows * run.cols, buffer);
+  for (int64_t i = 0; i < run.rows; i++) {
+    float *to = buffer + i * run.cols;
+    const float *values = muon_run_load(view, run.row + i, run.col, run.cols, to);
+    if (values != to) memcpy(to, values, (size_t)run.cols * sizeof *to);
+  }
+  return buffer;
+}
+
+static inline void muon_rows_store(const muon_view *view, muon_rectangle run, const float *values) {
+  if (muon_is_one_line(view, run)) run.cols *= run.rows, run.rows = 1;
+  for (int64_t i = 0; i < run.rows; i++)
+    muon_run_store(view, run.row + i, run.col, run.cols, values + i * run.cols);
+}
+
 /* A sum of squares whose order of additions is the same at every vector width. */
 #define MUON_LANES 32
 typedef struct muon_squares {
@@ -112,13 +143,6 @@ void muon_squares_add(muon_squares *squares, const float *values, int64_t count)
 double muon_squares_total(const muon_squares *squares);
 
 /* ---- sums.c ---- */
-
-typedef struct muon_rectangle {
-  int64_t row;
-  int64_t col;
-  int64_t rows;
-  int64_t cols;
-} muon_rectangle;
 
 bool muon_sum_empty(const muon_sum *sum);
 /* The sum for one matrix, with what that owes multiplied into the scales. */
@@ -272,8 +296,6 @@ void muon_cpu_advance_bf16(const muon_momentum_rates *rates, const float *gradie
                            int64_t step, int64_t count, float *momentum);
 muon_status muon_cpu_momentum(muon_device *device, const muon_momentum_region *regions,
                               int64_t count);
-muon_status muon_cpu_normalize(muon_device *device, const muon_normalization *matrices,
-                               int64_t count);
 muon_status muon_cpu_blend(muon_device *device, const muon_region *regions, int64_t count);
 muon_status muon_cpu_measure(muon_device *device, const muon_region *regions, int64_t count,
                              muon_tally *tallies);
@@ -282,6 +304,10 @@ muon_status muon_cpu_measure(muon_device *device, const muon_region *regions, in
 
 muon_status muon_cpu_prepare(const muon_work *work, const muon_stack *x, float norm, bool advance);
 muon_status muon_cpu_product(const muon_work *work, const muon_product *product);
+muon_status muon_cpu_apply_updates(const muon_work *work, int64_t rows, int64_t cols);
+/* The same for one job. */
+muon_status muon_cpu_apply_update(muon_device *device, const muon_job *job, int64_t rows,
+                                  int64_t cols);
 muon_status muon_cpu_combine(const muon_work *work, const muon_stack *d, const muon_sum *sum,
                              float noise);
 muon_status muon_cpu_inverse_cholesky(const muon_work *work, const muon_leaf *leaf);

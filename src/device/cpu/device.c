@@ -140,14 +140,14 @@ static void close_device(muon_device *device) {
   .product = muon_cpu_product, .combine = muon_cpu_combine,                                        \
   .inverse_cholesky = muon_cpu_inverse_cholesky, .shift = muon_cpu_shift,                          \
   .householder = muon_cpu_householder, .reseed = muon_cpu_reseed, .weigh = muon_cpu_weigh,         \
-  .audit = muon_cpu_audit
+  .audit = muon_cpu_audit, .apply_updates = muon_cpu_apply_updates
 
 #define SHARED_TABLE                                                                               \
   .close = close_device, .allocate = allocate, .release = release, .use_stream = use_stream,       \
   .transfer = transfer, .zero = zero, .event_create = event_create,                                \
   .event_destroy = event_destroy, .event_record = event_record, .event_wait = event_wait,          \
   .mark = mark, .blend = muon_cpu_blend, .measure = muon_cpu_measure,                              \
-  .momentum = muon_cpu_momentum, .normalize = muon_cpu_normalize
+  .momentum = muon_cpu_momentum
 
 static const muon_algebra cpu_algebra = {SHARED_ALGEBRA,
                                          .sum_inverses = muon_cpu_sum_inverses,

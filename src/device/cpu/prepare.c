@@ -11,6 +11,7 @@
 
 typedef struct band_result {
   double squares;
+  double gradient_squares;
   bool active; /* some g is not zero */
 } band_result;
 
@@ -51,29 +52,6 @@ MUON_VECTORIZED static void scale(float *x, int64_t rows, int64_t cols, int64_t 
   }
 }
 
-/* Here a run is part of a row, or several whole ones. These are as in runs.c. */
-
-static bool is_one_line(const muon_view *view, muon_rectangle run) {
-  return run.rows == 1 || view->row_stride == run.cols * view->col_stride;
-}
-
-static const float *load(const muon_view *view, muon_rectangle run, float *buffer) {
-  if (is_one_line(view, run))
-    return muon_run_load(view, run.row, run.col, run.rows * run.cols, buffer);
-  for (int64_t i = 0; i < run.rows; i++) {
-    float *to = buffer + i * run.cols;
-    const float *values = muon_run_load(view, run.row + i, run.col, run.cols, to);
-    if (values != to) memcpy(to, values, (size_t)run.cols * sizeof *to);
-  }
-  return buffer;
-}
-
-static void store(const muon_view *view, muon_rectangle run, const float *values) {
-  if (is_one_line(view, run)) run.cols *= run.rows, run.rows = 1;
-  for (int64_t i = 0; i < run.rows; i++)
-    muon_run_store(view, run.row + i, run.col, run.cols, values + i * run.cols);
-}
-
 /* Gradients and momenta lie in small pages, at whose ends the processor's prefetcher stops. */
 static void fetch_ahead(const float *run, const float *buffer, int64_t count) {
   enum { AHEAD = 3 * MUON_RUN, LINE = MUON_LINE_BYTES / sizeof(float) };
@@ -81,30 +59,32 @@ static void fetch_ahead(const float *run, const float *buffer, int64_t count) {
     __builtin_prefetch(run + AHEAD + i, 0, 2);
 }
 
-/* Returns whether any g is not zero. */
-static bool visit_run(const pass *p, muon_rectangle run, muon_squares *squares) {
+/* Returns whether any g is not zero. `squares` are those of x, and then of the gradient. */
+static bool visit_run(const pass *p, muon_rectangle run, muon_squares squares[2]) {
   static const float zeros[MUON_RUN];
   _Alignas(64) float buffers[3][MUON_RUN];
   const muon_job *job = p->job;
   const muon_view kept = muon_job_momentum(job, p->cols);
   const int64_t count = run.rows * run.cols;
-  const float *gradient = job->gradient.data ? load(&job->gradient, run, buffers[0]) : zeros;
-  float *momentum = kept.data ? (float *)load(&kept, run, buffers[1]) : NULL;
+  const float *gradient =
+      job->gradient.data ? muon_rows_load(&job->gradient, run, buffers[0]) : zeros;
+  float *momentum = kept.data ? (float *)muon_rows_load(&kept, run, buffers[1]) : NULL;
   if (!p->storing) {
     fetch_ahead(gradient, buffers[0], count);
     fetch_ahead(momentum, buffers[1], count);
   }
-  float *x =
-      is_one_line(&p->x, run) ? muon_run_target(&p->x, run.row, run.col, buffers[2]) : buffers[2];
+  float *x = muon_is_one_line(&p->x, run) ? muon_run_target(&p->x, run.row, run.col, buffers[2])
+                                          : buffers[2];
   const bool active =
       form(job, gradient, momentum, p->advance, run.row * p->cols + run.col, count, x);
-  if (momentum == buffers[1] && p->advance) store(&kept, run, momentum);
+  if (momentum == buffers[1] && p->advance) muon_rows_store(&kept, run, momentum);
   if (p->storing) {
     scale(x, 1, count, count, p->factor);
   } else {
-    muon_squares_add(squares, x, count);
+    muon_squares_add(&squares[0], x, count);
+    if (job->gradient_squares) muon_squares_add(&squares[1], gradient, count);
   }
-  if (x == buffers[2] && (p->storing || p->x.type == MUON_F32)) store(&p->x, run, x);
+  if (x == buffers[2] && (p->storing || p->x.type == MUON_F32)) muon_rows_store(&p->x, run, x);
   return active;
 }
 
@@ -117,16 +97,18 @@ static muon_status run_band(muon_cpu *worker, int64_t band, void *context) {
     return MUON_OK;
   }
   const int64_t run_rows = p->cols <= SHORT_ROW ? MUON_RUN / p->cols : 1;
-  muon_squares squares = {0};
+  muon_squares squares[2] = {0};
   bool active = false;
   for (int64_t row = first; row < end; row += run_rows) {
     for (int64_t col = 0; col < p->cols; col += MUON_RUN) {
       const muon_rectangle run = {row, col, muon_min(run_rows, end - row),
                                   muon_min(MUON_RUN, p->cols - col)};
-      active |= visit_run(p, run, &squares);
+      active |= visit_run(p, run, squares);
     }
   }
-  p->results[band] = (band_result){muon_squares_total(&squares), active};
+  p->results[band] =
+      (band_result){muon_squares_total(&squares[0]),
+                    p->job->gradient_squares ? muon_squares_total(&squares[1]) : 0, active};
   return MUON_OK;
 }
 
@@ -149,12 +131,15 @@ static muon_status prepare_one(const muon_work *work, int64_t matrix, const muon
                           .context = &p};
   MUON_TRY(muon_cpu_for(work->device, &loop));
 
-  double squares = 0;
+  double squares = 0, gradient_squares = 0;
   bool active = false;
   for (int64_t band = 0; band < loop.count; band++) {
     squares += results[band].squares;
+    gradient_squares += results[band].gradient_squares;
     active |= p.job->moving ? *p.job->moving : results[band].active;
   }
+  if (p.job->gradient_squares) *p.job->gradient_squares = gradient_squares;
+  if (p.job->update_squares) *p.job->update_squares = NAN;
   if (squares == 0) muon_cpu_flag(work, matrix, MUON_FLAG_ZERO);
   if (!isfinite(squares)) muon_cpu_flag(work, matrix, MUON_FLAG_BAD_INPUT);
   if (muon_is_faded(squares, !active, p.job->eps)) muon_cpu_flag(work, matrix, MUON_FLAG_FADED);

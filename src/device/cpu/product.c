@@ -128,8 +128,12 @@ muon_status muon_cpu_product(const muon_work *work, const muon_product *product)
   if (checking) MUON_TRY(muon_check_product(product));
   for (int64_t i = 0; i < work->count; i++) MUON_TRY(multiply_matrix(work, i, product));
   if (checking) muon_poison_product(work, product);
-  if (product->delivery.report)
-    memcpy(product->delivery.report, work->flags, (size_t)work->count * sizeof *work->flags);
+  const muon_delivery *to = &product->delivery;
+  for (int64_t i = 0; to->report && i < work->count; i++) {
+    to->report[i] = work->flags[i];
+    if (!muon_has_failed(work->flags[i]))
+      MUON_TRY(muon_cpu_apply_update(work->device, &work->jobs[i], to->rows, to->cols));
+  }
   if (!product->twin.d.data) return MUON_OK;
   /* Only a GPU's methods ask for one, so it is simply computed again. */
   muon_product second = *product;

@@ -14,6 +14,7 @@ const muon_algebra muon_cuda_algebra = {
     .spare_bytes = spare_bytes,
     .prepare = muon_cuda_prepare,
     .product = muon_cuda_product,
+    .apply_updates = muon_cuda_apply_updates,
     .both_products = muon_cuda_both_products,
     .combine = muon_cuda_combine,
     .audit = muon_cuda_audit,

@@ -85,13 +85,12 @@ extern const muon_algebra muon_cuda_algebra;
 
 muon_status muon_cuda_momentum(muon_device *device, const muon_momentum_region *regions,
                                int64_t count);
-muon_status muon_cuda_normalize(muon_device *device, const muon_normalization *matrices,
-                                int64_t count);
 muon_status muon_cuda_blend(muon_device *device, const muon_region *regions, int64_t count);
 muon_status muon_cuda_measure(muon_device *device, const muon_region *regions, int64_t count,
                               muon_tally *tallies);
 muon_status muon_cuda_prepare(const muon_work *work, const muon_stack *x, float norm, bool advance);
 muon_status muon_cuda_product(const muon_work *work, const muon_product *product);
+muon_status muon_cuda_apply_updates(const muon_work *work, int64_t rows, int64_t cols);
 muon_status muon_cuda_both_products(const muon_work *work, const muon_product both[2]);
 muon_status muon_cuda_combine(const muon_work *work, const muon_stack *d, const muon_sum *sum,
                               float noise);
@@ -166,14 +165,50 @@ muon_status muon_cuda_deliver(const muon_work *work, const muon_stack *from);
 muon_status muon_cuda_judge(const muon_work *work, const muon_delivery *delivery,
                             const muon_stack *factor);
 
+/* One pass over the updates of consecutive jobs (update_pass.cuh). It moves those from `first` on,
+ * and sums those from `first_summed` on. */
+typedef struct muon_update_pass {
+  struct muon_update_notes *notes;
+  const int32_t *flags; /* NULL, or those by which a matrix that has failed is left out */
+  int64_t rows;
+  int64_t cols;
+  uint32_t across; /* the octets of a row, */
+  uint32_t octets; /* and of a matrix */
+  int32_t chunks;  /* of a matrix */
+  int32_t first;
+  int32_t first_summed;
+  int32_t all_chunks; /* 0: there is nothing to do */
+  double bytes;       /* for the launch log */
+} muon_update_pass;
+
+/* Takes jobs through device/update.h while their updates are still being written, a few at a time.
+ * An update is summed in the pass after that, if any job needs sums, and moved in the next. The
+ * queue has the device's workspace and the work's spare memory until it is drained. */
+typedef struct muon_update_queue {
+  muon_work work;        /* the leading jobs, as many as it has room for */
+  muon_update_pass pass; /* the one that is due */
+  int32_t written;
+  bool sums;
+  bool dense; /* all updates are fp16, and they and the weights are whole octets without gaps */
+} muon_update_queue;
+
+muon_status muon_update_queue_open(const muon_work *work, int64_t rows, int64_t cols,
+                                   bool heeds_flags, muon_update_queue *queue);
+/* Call it once the pass that was due is queued, and so many more updates too. */
+muon_status muon_update_queue_advance(muon_update_queue *queue, int64_t written);
+/* Runs the remaining passes as kernels of their own. */
+muon_status muon_update_queue_drain(muon_update_queue *queue);
+
 /* ---- Whole products on the Hopper kernels, of halves and of bounded fp32 operands ----
  *
  * One launch takes one product, or two to stacks. `d` may be bf16. A product that has no sum may
  * add d's squares to `squares`, unless that is NULL. */
 
-/* Two products must be alike. With `squares`, it also does what muon_cuda_judge() would. */
+/* Two products must be alike. With `squares`, it also does what muon_cuda_judge() would. Its spare
+ * warps run `carried`, which is NULL or the pass of a dense queue over other matrices. */
 muon_status muon_hopper_half_products(const muon_work *work, const muon_product *products,
-                                      int32_t count, double *squares);
+                                      int32_t count, double *squares,
+                                      const muon_update_pass *carried);
 /* Whether they have no twins, and differ only in their data, their factors and their sums. */
 bool muon_hopper_are_alike(const muon_product both[2]);
 muon_status muon_hopper_split_products(const muon_work *work, const muon_product *products,
@@ -190,7 +225,7 @@ void muon_product_log(const muon_work *work, const muon_product *product);
 /* `parts` is that of muon_scatter. */
 void muon_library_log(const muon_work *work, const muon_gemm *gemm, int32_t parts);
 void muon_hopper_log(const muon_work *work, const char *name, const muon_product *products,
-                     int32_t count, int32_t width, bool squares);
+                     int32_t count, int32_t width, bool squares, double carried_bytes);
 
 #ifdef __cplusplus
 }

@@ -237,7 +237,6 @@ static const muon_device_table table = {
     .mark = mark,
     .blend = muon_cuda_blend,
     .momentum = muon_cuda_momentum,
-    .normalize = muon_cuda_normalize,
     .measure = muon_cuda_measure,
     .algebra = &muon_cuda_algebra,
 };

@@ -19,6 +19,7 @@ enum { MUON_CUDA_JOBS = 128 };
  * operation leaves them so. */
 typedef struct muon_cuda_board {
   unsigned next_tile;                       /* of a Hopper product */
+  unsigned next_chunk;                      /* of the pass that it carries */
   unsigned finished_warps;                  /* of a Hopper product that judges its updates */
   unsigned finished_blocks[MUON_CUDA_JOBS]; /* of each job, in prepare */
   double squares[MUON_CUDA_GROUP];          /* of each update */

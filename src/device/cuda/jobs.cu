@@ -19,6 +19,7 @@ constexpr int BLOCKS_PER_MULTIPROCESSOR = 4; /* that fill the GPU, and each draw
 
 struct partial {
   double squares;
+  double gradient_squares;
   int32_t moving; /* the threads that saw a nonzero gradient */
 };
 
@@ -59,6 +60,7 @@ MUON_DEVICE span momentum_at(const muon_job &job, int64_t cols, int64_t row, int
 struct step {
   octet momentum;
   octet x;
+  octet gradient;
   bool moving; /* the gradient is not zero */
 };
 
@@ -67,10 +69,12 @@ MUON_DEVICE step step_at(const muon_job &job, int64_t cols, int64_t row, int64_t
   const int count = octet_count(col, cols);
   const muon_momentum_rates rates = muon_job_rates(&job);
   step s = {job.momentum ? load(momentum_at(job, cols, row, col)) : octet{},
-            job.gradient.data ? load(span_of(job.gradient, row, col, count)) : octet{}, false};
+            {},
+            job.gradient.data ? load(span_of(job.gradient, row, col, count)) : octet{},
+            false};
 #pragma unroll
   for (int i = 0; i < 8; i++) {
-    const float g = job.gradient_scale * s.x.at[i];
+    const float g = job.gradient_scale * s.gradient.at[i];
     float &momentum = s.momentum.at[i];
     s.moving |= g != 0;
     if (advance && rates.in_bf16)
@@ -109,15 +113,18 @@ MUON_DEVICE void measure_part(const job_list &list, int index, int part, muon_fa
   const muon_job &job = list.jobs[index];
   const int64_t cols = list.stack.cols;
   double squares = 0;
+  double gradient_squares = 0;
   bool moving = false;
   for_each_octet(list.stack.rows, cols, part, list.parts, [&](int64_t row, int64_t col, int) {
     const step next = step_at(job, cols, row, col, list.advance);
     if (list.advance && job.momentum) store(momentum_at(job, cols, row, col), next.momentum);
     if (list.owed) store_scaled(list, index, row, col, next.x, guess);
     squares += sum_of_squares(next.x);
+    if (job.gradient_squares) gradient_squares += sum_of_squares(next.gradient);
     moving |= next.moving;
   });
-  const partial total = {block_sum(squares), block_sum<int32_t>(moving)};
+  const partial total = {block_sum(squares), job.gradient_squares ? block_sum(gradient_squares) : 0,
+                         block_sum<int32_t>(moving)};
   if (threadIdx.x == 0) list.notes->partials[index * list.parts + part] = total;
 }
 
@@ -125,17 +132,19 @@ MUON_DEVICE double value_of(muon_factor factor) {
   return static_cast<double>(factor.first) * factor.second;
 }
 
-/* From all of a job's parts, which other blocks have measured. It also writes the job's flags, and
- * what it owes. */
+/* From all of a job's parts, which other blocks have measured. It also writes the job's flags, what
+ * it owes, and its gradient's squares. */
 MUON_DEVICE scaling find_scale(const job_list &list, int index, muon_factor guess) {
   const volatile partial *partials = list.notes->partials + index * list.parts;
   partial own = {};
   for (int part = static_cast<int>(threadIdx.x); part < list.parts; part += THREADS) {
     own.squares += partials[part].squares;
+    own.gradient_squares += partials[part].gradient_squares;
     own.moving += partials[part].moving;
   }
   const muon_job &job = list.jobs[index];
   const double squares = block_sum(own.squares);
+  const double gradient_squares = job.gradient_squares ? block_sum(own.gradient_squares) : 0;
   const bool idle = block_sum(job.moving ? *job.moving : own.moving) == 0;
   const muon_factor exact = muon_normalizer(squares, idle, job.eps, list.norm);
   const double owed = squares == 0 ? 1 : value_of(exact) / value_of(guess);
@@ -146,6 +155,8 @@ MUON_DEVICE scaling find_scale(const job_list &list, int index, muon_factor gues
                          (squares < INFINITY ? 0 : MUON_FLAG_BAD_INPUT) |
                          (muon_is_faded(squares, idle, job.eps) ? MUON_FLAG_FADED : 0);
     if (list.owed) list.owed[matrix] = stored ? static_cast<float>(owed) : 1;
+    if (job.gradient_squares) *job.gradient_squares = gradient_squares;
+    if (job.update_squares) *job.update_squares = NAN;
   }
   return {exact, stored};
 }

@@ -40,8 +40,9 @@ static bool suits_hopper(const muon_work *work, const muon_product *p) {
 
 static muon_status multiply_on_hopper(const muon_work *work, const muon_product *products,
                                       int32_t count, double *squares) {
-  return products->a.type == MUON_F32 ? muon_hopper_split_products(work, products, count, squares)
-                                      : muon_hopper_half_products(work, products, count, squares);
+  return products->a.type == MUON_F32
+             ? muon_hopper_split_products(work, products, count, squares)
+             : muon_hopper_half_products(work, products, count, squares, NULL);
 }
 
 static muon_status multiply(muon_work work, const muon_product *p, double *squares) {
@@ -152,6 +153,13 @@ static muon_status size_group(const muon_work *work, const muon_product *p, int6
   return MUON_OK;
 }
 
+static void skip_jobs(muon_work *work, int64_t count) {
+  work->count -= count;
+  if (work->jobs) work->jobs += count;
+  if (work->flags) work->flags += count;
+  if (work->owed) work->owed += count;
+}
+
 static void skip_group(muon_work *work, muon_product *p, int64_t count) {
   muon_stack *const stacks[] = {&p->d, &p->a, &p->b, &p->twin.d, NULL};
   for (int i = 0; stacks[i]; i++) muon_skip_matrices(stacks[i], count);
@@ -159,11 +167,51 @@ static void skip_group(muon_work *work, muon_product *p, int64_t count) {
     muon_skip_matrices(&p->sum.terms[i].stack, count);
     muon_skip_matrices(&p->twin.sum.terms[i].stack, count);
   }
-  work->count -= count;
-  if (work->jobs) work->jobs += count;
-  if (work->flags) work->flags += count;
-  if (work->owed) work->owed += count;
+  skip_jobs(work, count);
   if (p->delivery.report) p->delivery.report += count;
+}
+
+/* ---- What follows the updates; see device/update.h ---- */
+
+static bool has_updates_to_apply(const muon_work *work) {
+  for (const muon_job *job = work->jobs; job < work->jobs + work->count; job++)
+    if (job->weight.data || job->rules.moments || job->update_squares) return true;
+  return false;
+}
+
+static muon_status apply_written(muon_work work, int64_t rows, int64_t cols, bool heeds_flags) {
+  for (muon_update_queue queue; has_updates_to_apply(&work); skip_jobs(&work, queue.work.count)) {
+    MUON_TRY(muon_update_queue_open(&work, rows, cols, heeds_flags, &queue));
+    MUON_TRY(muon_update_queue_advance(&queue, queue.work.count));
+    MUON_TRY(muon_update_queue_drain(&queue));
+  }
+  return MUON_OK;
+}
+
+muon_status muon_cuda_apply_updates(const muon_work *work, int64_t rows, int64_t cols) {
+  return apply_written(*work, rows, cols, false);
+}
+
+/* Each launch ends with multiprocessors that idle, which matters little after so many waves. */
+enum { LEAST_WAVES = 4 };
+
+/* Delivers a queue's updates in several launches, of which each carries the pass over those before.
+ * Only the last passes then take time of their own. */
+static muon_status deliver_and_carry(muon_work *rest, muon_product *p) {
+  muon_cuda *cuda = muon_cuda_of(rest->device);
+  muon_update_queue queue;
+  MUON_TRY(muon_update_queue_open(rest, p->delivery.rows, p->delivery.cols, true, &queue));
+  const int64_t count = queue.work.count;
+  const int64_t waves = count * muon_tile_count(muon_form_of(p), 256) / muon_room_for(rest);
+  const int64_t most = queue.dense ? muon_min(count, cuda->tuning.delivery_groups) : 1;
+  for (int64_t left = muon_max(muon_min(waves / LEAST_WAVES, most), 1); left > 0; left--) {
+    muon_work group = *rest;
+    group.count = muon_ceil_div(count - queue.written, left);
+    MUON_TRY(muon_hopper_half_products(&group, p, 1, cuda->board->squares, &queue.pass));
+    MUON_TRY(muon_update_queue_advance(&queue, group.count));
+    skip_group(rest, p, group.count);
+  }
+  return muon_update_queue_drain(&queue);
 }
 
 muon_status muon_cuda_product(const muon_work *work, const muon_product *product) {
@@ -172,6 +220,9 @@ muon_status muon_cuda_product(const muon_work *work, const muon_product *product
   const muon_target target = p.delivery.target;
   muon_product_log(work, product);
   if (target == MUON_TO_UPDATES && rest.count > 0) aim_at_updates(work, &p);
+  const bool applies = p.delivery.report && has_updates_to_apply(work);
+  const bool carries = applies && p.a.type == MUON_F16 && delivers_itself(work, &p);
+  while (carries && rest.count > 0) MUON_TRY(deliver_and_carry(&rest, &p));
   while (rest.count > 0) {
     muon_work group = rest;
     if (target == MUON_TO_WEIGHTS) {
@@ -183,7 +234,8 @@ muon_status muon_cuda_product(const muon_work *work, const muon_product *product
     }
     skip_group(&rest, &p, group.count);
   }
-  return MUON_OK;
+  return applies && !carries ? apply_written(*work, p.delivery.rows, p.delivery.cols, true)
+                             : MUON_OK;
 }
 
 /* Two small products together fill more of the GPU, and save a launch. */

@@ -70,13 +70,13 @@ static void list_outputs(FILE *text, const muon_outputs *outputs) {
 }
 
 void muon_hopper_log(const muon_work *work, const char *name, const muon_product *products,
-                     int32_t count, int32_t width, bool squares) {
+                     int32_t count, int32_t width, bool squares, double carried_bytes) {
   if (!muon_cuda_logging()) return;
   char *list = NULL;
   size_t length = 0;
   FILE *text = open_memstream(&list, &length);
   if (!text) return;
-  double bytes = 0;
+  double bytes = carried_bytes;
   for (const muon_product *p = products; p < products + count; p++) {
     const muon_outputs outputs = muon_outputs_of(work, p, 1);
     fprintf(text, "%s{\"mirrored\": %d, \"squares\": %d, ", p == products ? "" : ", ",

@@ -179,9 +179,9 @@ MUON_INLINE int32_t muon_fragment_col(int32_t thread, int32_t i) {
   return i / 4 * 8 + thread % 4 * 2 + i % 2;
 }
 
-/* Where a warp puts the `slot`th 16 bytes of a transposed patch. stmatrix writes every other slot,
+/* Where a warp puts the `run`th 16 bytes of a transposed patch. stmatrix writes every other run,
  * and this spreads eight of those over all banks. */
-MUON_INLINE int32_t muon_mirror_offset(int32_t slot) { return 16 * (slot ^ (slot >> 3 & 1)); }
+MUON_INLINE int32_t muon_mirror_offset(int32_t run) { return 16 * (run ^ (run >> 3 & 1)); }
 
 /* ---- Patches: 64 x 64 elements of an output, which an epilogue finishes together ---- */
 

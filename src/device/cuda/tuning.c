@@ -21,6 +21,7 @@ static const struct constant {
     CONSTANT(least_hopper_side, 128, 64, 65536, 1),
     CONSTANT(tile_width, 0, 0, 256, 64),
     CONSTANT(hopper_delivery, 1, 0, 1, 1),
+    CONSTANT(delivery_groups, 8, 1, 64, 1),
 };
 #define CONSTANTS (sizeof constants / sizeof *constants)
 

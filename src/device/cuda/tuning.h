@@ -16,6 +16,7 @@ typedef struct muon_tuning {
   int32_t least_hopper_side; /* from which a product may take the Hopper kernels */
   int32_t tile_width;        /* of the Hopper product of halves; 0: by the number of tiles */
   int32_t hopper_delivery;   /* 1: the last product takes the Hopper kernel, which checks it too */
+  int32_t delivery_groups;   /* its most launches, each carrying the pass over earlier updates */
 } muon_tuning;
 
 /* Refuses a name or a value that does not exist. */

@@ -13,7 +13,7 @@ THIN_SIDE = 64
 PART_OF_KERNEL = {
     **dict.fromkeys(["guess", "momentum", "normalize", "deliver", "judge"], IN_OUT),
     **dict.fromkeys(["measure", "tally", "input", "blend", "copy", "zero"], IN_OUT),
-    **dict.fromkeys(["lines", "line totals", "line scales"], IN_OUT),
+    **dict.fromkeys(["tasks", "lines", "line factors", "updates", "totals"], IN_OUT),
     **dict.fromkeys(["pick", "sample", "audit", "correct"], THIN),
     **dict.fromkeys(["finish", "shift", "reseed", "weigh"], PASSES),
     "leaf": CHOLESKY,

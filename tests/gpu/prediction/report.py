@@ -26,7 +26,7 @@ PATHS = {"hopper": "1", "library": "0"}
 METHODS = ["auto", "gram_ns", "gram_rational"]
 # The floors of Qwen's eight Newton-Schulz steps, and of DeepSeek-V4's ten.
 FLOORS = {8: 3.3e-4, 10: 2.3e-5}
-RULES = ["normuon", "cautious", "hyperball", "bf16_momentum"]
+RULES = ["normuon_rows", "normuon", "cautious", "hyperball", "bf16_momentum", "metrics"]
 COUNTS = [1, 8, 64]
 SHORT_SECONDS = 0.01  # up to which a GPU keeps its higher rate
 CAPTION = "Predicted for an H100, in ms. Nothing here was measured."

@@ -235,12 +235,12 @@ MUON_DEVICE uint4 &image_of(const outlet &o, int index, int group) {
 /* A column of the patch becomes a sector of 32 bytes, which two lanes write. */
 MUON_DEVICE void store_image(const outlet &o, int index, int groups, int lane,
                              const uint32_t *pairs) {
-  const int slot = 2 * (lane / 16 * 8 + lane % 8) + lane / 8 % 2;
+  const int run = 2 * (lane / 16 * 8 + lane % 8) + lane / 8 % 2;
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < 4; i++)
     store_matrices<true>(shared_address(o.staging) + STAGED_BYTES + 512 * i +
-                             muon_mirror_offset(slot),
+                             muon_mirror_offset(run),
                          pairs + 4 * i);
   __syncwarp();
 #pragma unroll

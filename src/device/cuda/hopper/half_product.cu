@@ -5,9 +5,14 @@
  * others. One thread keeps a ring of four stages full through the copy engine, and runs ahead into
  * the next tile while two warpgroups multiply and finish this one.
  *
+ * The three warps beside that thread's would idle. They can carry a pass over earlier updates,
+ * which needs the memory's bandwidth while the product needs the tensor cores. The other warps join
+ * in when the tiles run out.
+ *
  * No wait is endless. A thread that gives up flags every matrix, and the kernel then runs out. */
 #include "device/cuda/hopper/epilogue.cuh"
 #include "device/cuda/judge.cuh"
+#include "device/cuda/update_pass.cuh"
 
 #include <cstring>
 
@@ -16,7 +21,7 @@ namespace {
 /* A tile, as the thread that drew it tells the others. It has no rows if none was left. */
 struct assignment {
   muon_tile tile;
-  int32_t slot; /* twice the matrix, plus 1 in the second product */
+  int32_t product; /* twice the matrix, plus 1 in a launch's second product */
 };
 
 constexpr int WIDTH = 256;
@@ -46,6 +51,9 @@ struct half_product {
   int32_t *flags;
   unsigned *finished_warps;
   muon_delivery delivery;
+  muon_update_pass carried;
+  unsigned *next_chunk;
+  unsigned last_draw; /* of a chunk */
 };
 
 /* Both sides count the stages that they have used. */
@@ -173,7 +181,7 @@ MUON_DEVICE assignment agreed(const assignment &a) {
   const auto all = [](int value) { return __shfl_sync(0xFFFFFFFFU, value, 0); };
   const muon_tile &t = a.tile;
   return {{all(t.row), all(t.rows), all(t.col), all(t.cols), all(t.first_term), all(t.terms)},
-          all(a.slot)};
+          all(a.product)};
 }
 
 /* wgmma needs all four warps, so they agree on whether to give up. */
@@ -185,7 +193,7 @@ MUON_DEVICE void consume(const half_product &p, ring &r, int group) {
     const assignment own = r.stalled ? assignment{} : agreed(r.next());
     const muon_tile &tile = own.tile;
     if (tile.rows == 0) return;
-    prefetch_terms(p.shape, own.slot & 1, own.slot >> 1, tile, group);
+    prefetch_terms(p.shape, own.product & 1, own.product >> 1, tile, group);
     const int cols = muon_warpgroup_cols(p.shape.form, tile, group);
     float sums[WIDTH / 2] = {};
     if (cols > 192)
@@ -196,7 +204,7 @@ MUON_DEVICE void consume(const half_product &p, ring &r, int group) {
       multiply<128>(p.shape, tile, sums, r, group);
     else
       multiply<64>(p.shape, tile, sums, r, group);
-    finish_tile<WIDTH / 2>(p.shape, own.slot & 1, own.slot >> 1, tile, group, sums,
+    finish_tile<WIDTH / 2>(p.shape, own.product & 1, own.product >> 1, tile, group, sums,
                            r.shared + STAGING_AT);
   }
 }
@@ -212,6 +220,27 @@ MUON_DEVICE void judge_if_last(const half_product &p) {
   if (!__shfl_sync(0xFFFFFFFFU, last, 0)) return;
   for (int matrix = lane; matrix < p.count; matrix += 32)
     judge_matrix(p.delivery, p.shape.squares, p.flags, matrix);
+}
+
+/* Every warp but the first draws chunks, as blocks draw tiles. A few warps have too few registers
+ * to keep many loads in flight, so each first asks the L2 cache for its whole chunk. */
+MUON_DEVICE void carry_pass(const half_product &p) {
+  const muon_update_pass &pass = p.carried;
+  if (pass.all_chunks == 0) return;
+  const int lane = fresh_lane();
+  const auto fetch = [&](const update_task &t, int chunk, bool reads_weight) {
+    walk_chunk<true>(pass, chunk, lane, [&](position<true> at) {
+      prefetch(at.address(t.update, MUON_F16));
+      if (reads_weight) prefetch(at.address(t.weight, MUON_F32));
+    });
+  };
+#pragma unroll 1
+  for (;;) {
+    const int drawn = lane == 0 ? static_cast<int>(atomicInc(p.next_chunk, p.last_draw)) : 0;
+    const int index = __shfl_sync(0xFFFFFFFFU, drawn, 0);
+    if (index >= pass.all_chunks) return;
+    run_chunk<true>(pass, index, lane, fetch);
+  }
 }
 
 __global__ void __launch_bounds__(3 * WARPGROUP, 1)
@@ -231,11 +260,13 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     shrink_registers<40>();
     if (threadIdx.x == 0) produce(p, r);
     if (r.stalled) report_stall(p);
+    if (threadIdx.x >= 32) carry_pass(p);
   } else {
     grow_registers<232>();
     consume(p, r, group - 1);
     if (r.stalled && threadIdx.x % WARPGROUP == 0) report_stall(p);
     if (p.shape.squares) judge_if_last(p);
+    carry_pass(p);
   }
 }
 
@@ -271,7 +302,8 @@ bool muon_hopper_are_alike(const muon_product both[2]) {
 }
 
 muon_status muon_hopper_half_products(const muon_work *work, const muon_product *products,
-                                      int32_t count, double *squares) {
+                                      int32_t count, double *squares,
+                                      const muon_update_pass *carried) {
   const muon_cuda *cuda = muon_cuda_of(work->device);
   half_product p = {};
   p.width = cuda->tuning.tile_width
@@ -293,9 +325,13 @@ muon_status muon_hopper_half_products(const muon_work *work, const muon_product 
   p.flags = work->flags;
   p.finished_warps = &cuda->board->finished_warps;
   p.delivery = products->delivery;
+  if (carried) p.carried = *carried;
+  p.next_chunk = &cuda->board->next_chunk;
   const int64_t blocks = muon_min(p.all_tiles, cuda->multiprocessors);
+  p.last_draw = static_cast<unsigned>(p.carried.all_chunks + (3 * WARPGROUP / 32 - 1) * blocks - 1);
   MUON_TRY(
       launch_unlogged(work->device, half_product_kernel, blocks, p, 3 * WARPGROUP, SHARED_BYTES));
-  muon_hopper_log(work, "half_product", products, count, p.width, squares != nullptr);
+  muon_hopper_log(work, "half_product", products, count, p.width, squares != nullptr,
+                  p.carried.bytes);
   return MUON_OK;
 }

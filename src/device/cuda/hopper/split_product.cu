@@ -162,6 +162,6 @@ muon_status muon_hopper_split_products(const muon_work *work, const muon_product
   }
   MUON_TRY(launch_unlogged(work->device, split_product_kernel, work->count * all.tiles, all,
                            THREADS, SHARED_BYTES));
-  muon_hopper_log(work, "split_product", products, count, WIDTH, squares != nullptr);
+  muon_hopper_log(work, "split_product", products, count, WIDTH, squares != nullptr, 0);
   return MUON_OK;
 }
