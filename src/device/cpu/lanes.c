@@ -7,10 +7,10 @@
 _Static_assert(MUON_LANE_COUNT == MUON_VECTOR, "a group of matrices fills a vector");
 
 /* Past these, the kernels that take one matrix are nearly as fast. A matrix without company takes
- * as long as a whole group, which the last limit keeps to about 25 us. */
+ * as long as a whole group, which the last limit keeps to about 10 us. */
 #define MOST_SIDE 24
-#define MOST_ELEMENTS 2048
-#define MOST_TERMS 20000 /* of q x */
+#define MOST_ELEMENTS 1024
+#define MOST_TERMS 14000 /* of q x */
 
 /* Products keep a block of this side in registers. */
 #define BLOCK 4

@@ -161,7 +161,7 @@ static matrix small_matrix(void) {
 static matrix tiny_matrix(void) {
   const int64_t n = 1 + random_below(24);
   const int64_t m =
-      (int64_t)log_uniform((double)n + 0.5, fmin(2048, 20000 / (double)n) / (double)n);
+      (int64_t)log_uniform((double)n + 0.1, fmin(1024, 14000 / (double)n) / (double)n);
   return with_row_structure(m > 24 && random_below(3) == 0 ? with_dominant_columns(n, m)
                                                            : of_random_spectrum(n, m));
 }
