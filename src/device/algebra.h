@@ -397,25 +397,26 @@ struct muon_algebra {
 };
 
 #define MUON_LANE_COUNT INT64_C(16)
+#define MUON_MOST_IN_LANES INT64_C(256)
 
 /* A task's operations on tiny matrices, with one in each lane of the CPU's vectors.
  *
- * A stack's matrices are interleaved in groups of MUON_LANE_COUNT: each is dense, whatever its
- * `ld`, and an element is followed by the same one of the group's other matrices. A work has whole
- * groups, spare memory for one, and a single job. That job's gradient and update are dense matrices
- * that follow each other, in fp32 or, for the update, fp16. Any flag only means that the matrix has
- * to be run alone. */
+ * They arrange the matrices within a stack as they like. So stacks, flags and a work's single job
+ * have room for whole groups of MUON_LANE_COUNT, and its spare memory for one group. That job's
+ * gradient and update are dense matrices that follow each other, in fp32 or, for the update, fp16.
+ * Any flag only means that the matrix has to be run alone. */
 struct muon_lanes {
-  /* Only what gram_rational's fractions need: products without sums, an audit and sum_inverses. Of
-   * x x^T, only the lower triangle is stored. */
+  /* Only what gram_rational's fractions need: products without sums, an audit and sum_inverses. */
   muon_algebra algebra;
-  bool (*suits)(const muon_device *device, int64_t rows, int64_t cols);
-  /* Room for a frame of a group, or of 4096 elements in all. It lasts until the task calls an
-   * operation of the device's own algebra other than apply_updates. */
+  /* How many matrices of a shape a work may have, up to MUON_MOST_IN_LANES; 0 if it does not suit.
+   */
+  int64_t (*width)(const muon_device *device, int64_t rows, int64_t cols);
+  /* Room for such a work. It lasts until the task calls a product or a factorization of the
+   * device's own algebra. */
   void *(*memory)(muon_device *worker);
   /* In place of prepare: scales the job's gradients to that norm. It flags those whose own norm is
    * extreme, or not well above their `eps`. */
-  void (*interleave)(const muon_work *work, const muon_stack *x, float norm, const float *eps);
+  void (*load)(const muon_work *work, const muon_stack *x, float norm, const float *eps);
 };
 
 /* The 16-bit type of a kind of device's stacks. */

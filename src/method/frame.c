@@ -68,13 +68,13 @@ void muon_frame_place_in_lanes(muon_device *worker, const muon_recipe *recipe, i
                                muon_job *dense, muon_frame *frame) {
   const muon_lanes *lanes = worker->table->algebra->lanes;
   const int64_t bytes = recipe->rows * recipe->cols * (int64_t)sizeof(float);
-  muon_pool pool = {lanes->memory(worker), count, recipe->device};
+  muon_pool pool = {lanes->memory(worker), muon_round_up(count, MUON_LANE_COUNT), recipe->device};
   *frame = (muon_frame){
       {worker, count, dense}, recipe, &lanes->algebra, muon_min(recipe->rows, recipe->cols)};
-  frame->work.flags = take_bytes(&pool, count * (int64_t)sizeof(int32_t));
+  frame->work.flags = take_bytes(&pool, pool.count * (int64_t)sizeof(int32_t));
   frame->work.spare = take_bytes(&pool, MUON_LANE_COUNT * bytes);
   /* The inputs are done with before the updates arrive. */
-  const muon_view view = {take_bytes(&pool, count * bytes), MUON_F32, recipe->cols, 1};
+  const muon_view view = {take_bytes(&pool, pool.count * bytes), MUON_F32, recipe->cols, 1};
   *dense = (muon_job){.gradient = view, .update = view};
   muon_methods[recipe->method]->place(frame, MUON_F32, &pool, &pool);
 }

@@ -6,17 +6,10 @@
 #include "method/frame.h"
 #include "method/series.h"
 
-/* Enough to hide the cost of the calls, and few enough for the L1 cache. */
-#define ELEMENTS_AT_A_TIME 4096
-#define MOST_MATRICES 256
-
 int64_t muon_lanes_width(const muon_device *device, const muon_recipe *recipe) {
   const muon_lanes *lanes = device->table->algebra->lanes;
-  if (!lanes || recipe->method != MUON_METHOD_GRAM_RATIONAL ||
-      !lanes->suits(device, recipe->rows, recipe->cols))
-    return 0;
-  const int64_t fitting = ELEMENTS_AT_A_TIME / (recipe->rows * recipe->cols);
-  return muon_min(muon_max(fitting / MUON_LANE_COUNT, 1) * MUON_LANE_COUNT, MOST_MATRICES);
+  const bool possible = lanes && recipe->method == MUON_METHOD_GRAM_RATIONAL;
+  return possible ? lanes->width(device, recipe->rows, recipe->cols) : 0;
 }
 
 /* The matrices of a series, as one of a pass's operands. */
@@ -118,6 +111,20 @@ static muon_status deliver(const muon_frame *frame, const muon_series *series, o
                                                frame->recipe->cols);
 }
 
+/* If the series goes on as one line, names these matrices' weights and the next ones' inputs. */
+static void foresee(const muon_frame *frame, const muon_batch *batch, muon_series series,
+                    int64_t count) {
+  if (series.count < 2 * count) return;
+  const operand weight = {series.job.weight, series.weight_bytes};
+  muon_series_advance(batch, count, &series);
+  const operand operands[MUON_FORESEEN] = {
+      weight,
+      {series.job.gradient, series.gradient_bytes},
+      {muon_job_momentum(&series.job, frame->recipe->cols), series.momentum_bytes}};
+  const rectangle r = rectangle_of(frame->recipe, count, operands);
+  frame->work.device->table->algebra->foresee(frame->work.device, r.views, r.rows, r.cols);
+}
+
 /* How many of the flags are 0 before one is not. */
 static int64_t sound_prefix(const int32_t *flags, int64_t count) {
   int32_t any = 0;
@@ -133,12 +140,12 @@ muon_status muon_lanes_run(muon_device *worker, const muon_batch *batch, int64_t
   const muon_recipe *recipe = batch->recipe;
   muon_frame frame;
   muon_job dense;
-  muon_frame_place_in_lanes(worker, recipe, muon_round_up(count, MUON_LANE_COUNT), &dense, &frame);
+  muon_frame_place_in_lanes(worker, recipe, count, &dense, &frame);
   /* A weight takes the update that it would get by way of the job's. */
   if (batch->jobs->update.type == MUON_F16) dense.update.type = MUON_F16;
   const muon_series start = muon_series_at(batch, first);
 
-  float eps[MOST_MATRICES] = {0};
+  float eps[MUON_MOST_IN_LANES] = {0};
   muon_series series = start;
   for (int64_t i = 0, taken = 0; i < count; i += taken) {
     muon_series_advance(batch, taken, &series);
@@ -147,7 +154,8 @@ muon_status muon_lanes_run(muon_device *worker, const muon_batch *batch, int64_t
     for (int64_t j = i; j < i + taken; j++) eps[j] = series.job.eps;
   }
 
-  lanes->interleave(&frame.work, &frame.x, MUON_X_NORM, eps);
+  foresee(&frame, batch, start, count);
+  lanes->load(&frame.work, &frame.x, MUON_X_NORM, eps);
   MUON_TRY(muon_methods[recipe->method]->run(&frame));
   int32_t *flags = memcpy(batch->flags + first, frame.work.flags, (size_t)count * sizeof *flags);
 

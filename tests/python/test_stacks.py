@@ -19,7 +19,7 @@ def trained(weights, gradients, **options):
     return torch.stack([param.detach() for param in params])
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (5, 1), (3, 7), (20, 12), (40, 50)])
+@pytest.mark.parametrize("shape", [(1, 1), (5, 1), (3, 7), (20, 12), (2, 300), (40, 50)])
 @pytest.mark.parametrize(
     "options",
     [

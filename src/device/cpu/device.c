@@ -118,7 +118,7 @@ static void foresee(muon_device *worker, const muon_view views[MUON_FORESEEN], i
                     int64_t cols) {
   for (int i = 0; i < MUON_FORESEEN; i++) {
     const muon_view *v = &views[i];
-    const bool dense = v->data && ((v->row_stride == cols && v->col_stride == 1) ||
+    const bool dense = v->data && (((rows == 1 || v->row_stride == cols) && v->col_stride == 1) ||
                                    (v->row_stride == 1 && v->col_stride == rows));
     const int64_t bytes = dense ? rows * cols * muon_dtype_bytes(v->type) : 0;
     ((muon_cpu *)worker)->foreseen[i] = (muon_lines){v->data, bytes / MUON_LINE_BYTES};

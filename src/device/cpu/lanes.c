@@ -1,6 +1,9 @@
 /* muon_lanes on AVX-512. An element of 16 matrices is one vector, so the arithmetic is that of
  * plain loops over one matrix, and no lane is idle however small the matrices are. A lane never
- * meets another, so a matrix has the same bits in any company. */
+ * meets another, so a matrix has the same bits in any company.
+ *
+ * A thin and long x fills vectors by itself, and turning it into the lanes would cost more than its
+ * products. It stays "apart", as an ordinary stack, and only the squares are interleaved. */
 #ifdef __x86_64__
 #include "device/cpu/avx512.h"
 
@@ -11,6 +14,17 @@ _Static_assert(MUON_LANE_COUNT == MUON_VECTOR, "a group of matrices fills a vect
 #define MOST_SIDE 24
 #define MOST_ELEMENTS 1024
 #define MOST_TERMS 14000 /* of q x */
+
+/* Enough to hide the cost of the calls, and few enough for the L1 cache. */
+#define ELEMENTS_AT_A_TIME 4096
+
+/* Between these sizes, an x that thin.c can take stays apart. */
+#define LEAST_APART_ELEMENTS 512
+#define MOST_APART_ELEMENTS 8192
+
+static bool is_apart(int64_t rows, int64_t cols) {
+  return muon_min(rows, cols) <= MUON_THIN_SIDE && rows * cols >= LEAST_APART_ELEMENTS;
+}
 
 /* Products keep a block of this side in registers. */
 #define BLOCK 4
@@ -63,20 +77,71 @@ MUON_UNROLLED __mmask16 is_within(__m512 least, __m512 x, float most) {
 
 /* ---- Into the lanes, and out of them ---- */
 
+/* Each way asks for half of what is foreseen, as it moves up to a vector of each matrix. */
+MUON_UNROLLED void fetch_foreseen(const muon_work *work, int64_t elements_left) {
+  muon_fetch_foreseen((muon_cpu *)work->device,
+                      (MUON_FORESEEN * muon_min(elements_left, MUON_VECTOR) + 1) / 2);
+}
+
 /* Between these, a norm is found in fp32 with no overflow, and no underflow that matters. */
 #define LEAST_NORM 0x1p-40F
 #define MOST_NORM 0x1p40F
 
-MUON_AVX512 static void interleave(const muon_work *work, const muon_stack *x, float norm,
-                                   const float *eps) {
+/* What takes a group's matrices to that norm, from their sums of squares. */
+MUON_UNROLLED __m512 find_factors(const muon_work *work, int64_t first, __m512 squares, float norm,
+                                  const float *eps) {
+  const __m512 size = _mm512_sqrt_ps(squares);
+  const __m512 least = _mm512_max_ps(2 * _mm512_loadu_ps(eps + first), _mm512_set1_ps(LEAST_NORM));
+  _mm512_storeu_si512(work->flags + first, _mm512_setzero_si512());
+  flag_unless(work, first, is_within(least, size, MOST_NORM), MUON_FLAG_INEXACT);
+  return norm / size;
+}
+
+MUON_UNROLLED float sum_of_squares(const float *from, int64_t count) {
+  __m512 squares[BLOCK] = {0};
+  int64_t e = 0;
+  for (; e + BLOCK * MUON_VECTOR <= count; e += BLOCK * MUON_VECTOR) {
+    EACH(i, BLOCK) {
+      const __m512 v = _mm512_loadu_ps(from + e + i * MUON_VECTOR);
+      squares[i] = _mm512_fmadd_ps(v, v, squares[i]);
+    }
+  }
+  for (; e < count; e += MUON_VECTOR) {
+    const __m512 v = _mm512_maskz_loadu_ps(muon_first_lanes(count - e), from + e);
+    squares[0] = _mm512_fmadd_ps(v, v, squares[0]);
+  }
+  return _mm512_reduce_add_ps((squares[0] + squares[1]) + (squares[2] + squares[3]));
+}
+
+/* The work is one group at most. */
+MUON_UNROLLED void load_apart(const muon_work *work, const muon_stack *x, float norm,
+                              const float *eps) {
+  const int64_t elements = x->rows * x->cols, lines = x->transposed ? 1 : x->rows;
+  const int64_t length = elements / lines;
+  const float *restrict from = work->jobs->gradient.data;
+  __m512 squares = _mm512_setzero_ps();
+  for (int64_t i = 0; i < work->count; i++)
+    squares[i] = sum_of_squares(from + i * elements, elements);
+  const __m512 factors = find_factors(work, 0, squares, norm, eps);
+  for (int64_t i = 0; i < work->count; i++) {
+    const float factor = factors[i];
+    for (int64_t line = 0; line < lines; line++, from += length) {
+      float *restrict to = muon_stack_floats(x, i) + line * x->ld;
+      for (int64_t e = 0; e < length; e++) to[e] = factor * from[e];
+    }
+  }
+}
+
+MUON_UNROLLED void interleave(const muon_work *work, const muon_stack *x, float norm,
+                              const float *eps) {
   const int64_t elements = x->rows * x->cols;
-  memset(work->flags, 0, (size_t)work->count * sizeof *work->flags);
   for (int64_t first = 0; first < work->count; first += MUON_VECTOR) {
     const float *from = (const float *)work->jobs->gradient.data + first * elements;
     __m512 *to = group_of(x, first).data, squares[BLOCK] = {0};
     for (int64_t e = 0; e < elements; e += MUON_VECTOR) {
       const __mmask16 used = muon_first_lanes(elements - e);
       __m512 v[MUON_VECTOR];
+      fetch_foreseen(work, elements - e);
       EACH(i, MUON_VECTOR) { v[i] = _mm512_maskz_loadu_ps(used, from + i * elements + e); }
       muon_transpose_vectors(v);
       EACH(i, MUON_VECTOR) {
@@ -85,12 +150,18 @@ MUON_AVX512 static void interleave(const muon_work *work, const muon_stack *x, f
         squares[i % BLOCK] = _mm512_fmadd_ps(v[i], v[i], squares[i % BLOCK]);
       }
     }
-    const __m512 size = _mm512_sqrt_ps((squares[0] + squares[1]) + (squares[2] + squares[3]));
-    const __m512 least =
-        _mm512_max_ps(2 * _mm512_loadu_ps(eps + first), _mm512_set1_ps(LEAST_NORM));
-    flag_unless(work, first, is_within(least, size, MOST_NORM), MUON_FLAG_INEXACT);
-    const __m512 factor = norm / size;
-    for (int64_t e = 0; e < elements; e++) to[e] *= factor;
+    const __m512 total = (squares[0] + squares[1]) + (squares[2] + squares[3]);
+    const __m512 factors = find_factors(work, first, total, norm, eps);
+    for (int64_t e = 0; e < elements; e++) to[e] *= factors;
+  }
+}
+
+MUON_AVX512 static void load(const muon_work *work, const muon_stack *x, float norm,
+                             const float *eps) {
+  if (is_apart(x->rows, x->cols)) {
+    load_apart(work, x, norm, eps);
+  } else {
+    interleave(work, x, norm, eps);
   }
 }
 
@@ -104,6 +175,7 @@ MUON_UNROLLED void deliver(const muon_work *work, int64_t first, const __m512 *f
   for (int64_t e = 0; e < elements; e += MUON_VECTOR) {
     const __mmask16 used = muon_first_lanes(elements - e);
     __m512 v[MUON_VECTOR];
+    fetch_foreseen(work, elements - e);
     EACH(i, MUON_VECTOR) {
       v[i] = e + i < elements ? from[e + i] : _mm512_setzero_ps();
       squares[i % BLOCK] = _mm512_fmadd_ps(v[i], v[i], squares[i % BLOCK]);
@@ -184,7 +256,38 @@ MUON_UNROLLED void multiply_rows(group d, float alpha, group a, group b, int64_t
   }
 }
 
+/* One matrix of a stack of squares, in its lane. */
+static muon_view lane_of(const muon_stack *square, int64_t lane) {
+  const group all = group_of(square, 0);
+  return (muon_view){(float *)all.data + lane, MUON_F32, all.row_stride * MUON_VECTOR,
+                     all.col_stride * MUON_VECTOR};
+}
+
+static muon_status multiply_apart(const muon_work *work, const muon_product *p, int64_t matrix) {
+  const bool wide = p->d.rows <= p->d.cols;
+  muon_epilogue out; /* an initializer would clear it by a slow string instruction */
+  out.rows = p->d.rows, out.cols = p->d.cols, out.alpha = p->alpha;
+  out.is_update = p->delivery.target == MUON_TO_UPDATES, out.mirrored = false, out.squares = 0;
+  const muon_view x = muon_stack_view(muon_is_gram(p) || !wide ? &p->a : &p->b, matrix);
+  if (muon_is_gram(p)) {
+    out.to = lane_of(&p->d, matrix);
+    muon_thin_gram(p, &x, &out);
+    return MUON_OK;
+  }
+  const muon_view q = lane_of(wide ? &p->a : &p->b, matrix);
+  out.to = out.is_update ? work->jobs->update : muon_stack_view(&p->d, matrix);
+  if (out.is_update) out.to.data = muon_view_at(&out.to, matrix * out.rows, 0);
+  MUON_TRY(muon_thin_product(work, p, wide ? &q : &x, wide ? &x : &q, &out));
+  if (out.is_update) work->flags[matrix] |= muon_judge_update(out.squares, &p->delivery);
+  return MUON_OK;
+}
+
 MUON_AVX512 static muon_status product(const muon_work *work, const muon_product *p) {
+  const muon_stack *like_x = muon_is_gram(p) ? &p->a : &p->d;
+  if (is_apart(like_x->rows, like_x->cols)) {
+    for (int64_t i = 0; i < work->count; i++) MUON_TRY(multiply_apart(work, p, i));
+    return MUON_OK;
+  }
   const bool delivers = p->delivery.target == MUON_TO_UPDATES;
   muon_stack to = p->d;
   if (delivers) to.data = work->spare;
@@ -288,10 +391,13 @@ static muon_status audit(const muon_work *work, const muon_stack *x, const muon_
   return MUON_OK;
 }
 
-static bool suits(const muon_device *device, int64_t rows, int64_t cols) {
+static int64_t width(const muon_device *device, int64_t rows, int64_t cols) {
   const int64_t side = muon_min(rows, cols), elements = rows * cols;
-  return ((const muon_cpu *)device)->has_kernels && side <= MOST_SIDE &&
-         elements <= MOST_ELEMENTS && side * elements <= MOST_TERMS;
+  if (!((const muon_cpu *)device)->has_kernels) return 0;
+  if (is_apart(rows, cols)) return muon_min(MOST_APART_ELEMENTS / elements, MUON_VECTOR);
+  if (side > MOST_SIDE || elements > MOST_ELEMENTS || side * elements > MOST_TERMS) return 0;
+  const int64_t groups = muon_max(ELEMENTS_AT_A_TIME / (MUON_VECTOR * elements), 1);
+  return muon_min(groups * MUON_VECTOR, MUON_MOST_IN_LANES);
 }
 
 static void *memory(muon_device *device) {
@@ -301,7 +407,7 @@ static void *memory(muon_device *device) {
 
 const muon_lanes muon_cpu_lanes = {
     {.product = product, .audit = audit, .sum_inverses = sum_inverses, .summed_side = summed_side},
-    suits,
+    width,
     memory,
-    interleave};
+    load};
 #endif

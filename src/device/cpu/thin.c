@@ -51,8 +51,8 @@ MUON_UNROLLED __m256d totals_of(const __m512d x[QUAD]) {
   return _mm512_castpd512_pd256(both) + _mm512_extractf64x4_pd(both, 1);
 }
 
-/* The block of g at (row, col), or its lower triangle if those are equal. */
-MUON_UNROLLED void wide_gram_block(thin x, int row, int col, gram g) {
+/* The block of g of that side at (row, col), or its lower triangle if those are equal. */
+MUON_UNROLLED void wide_gram_block(thin x, int row, int col, int side, gram g) {
   __m512d sums[QUAD][QUAD] = {0};
   const __mmask8 last = (__mmask8)muon_first_lanes(x.length % DOUBLES);
   for (int64_t k = 0; k < x.length; k += DOUBLES) {
@@ -62,8 +62,8 @@ MUON_UNROLLED void wide_gram_block(thin x, int row, int col, gram g) {
       const float *line = x.data + muon_min(i, x.lines - 1) * x.ld;
       terms[i] = _mm512_cvtps_pd(_mm256_maskz_loadu_ps(used, line + k));
     }
-    EACH(i, QUAD) {
-      EACH(j, QUAD) {
+    EACH(i, side) {
+      EACH(j, side) {
         if (col + j <= row + i)
           sums[i][j] = _mm512_fmadd_pd(terms[row + i], terms[col + j], sums[i][j]);
       }
@@ -72,10 +72,21 @@ MUON_UNROLLED void wide_gram_block(thin x, int row, int col, gram g) {
   EACH(i, QUAD) { _mm256_storeu_pd(&g[row + i][col], totals_of(sums[i])); }
 }
 
+MUON_UNROLLED void add_turns(const float *from, int64_t count, const __m512i *sources, int side,
+                             __m512d *sums) {
+  const __m512d rows =
+      _mm512_cvtps_pd(_mm256_maskz_loadu_ps((__mmask8)muon_first_lanes(count), from));
+  EACH(turn, side / 2 + 1) {
+    sums[turn] =
+        _mm512_fmadd_pd(turn ? _mm512_permutexvar_pd(sources[turn], rows) : rows, rows, sums[turn]);
+  }
+}
+
 /* A row meets each of its rotations up to half a turn, which pairs all its elements. `side` is at
  * least the number of lines. */
 MUON_UNROLLED void tall_gram(thin x, int side, gram g) {
-  enum { WAYS = 2 }; /* sums that do not wait for each other */
+  enum { MOST_WAYS = 4 };
+  const int ways = side > 2 ? 2 : MOST_WAYS; /* sums that do not wait for each other */
   const places at = places_in(x);
   const __m512i starts = _mm512_cvtepi32_epi64(_mm512_castsi512_si256(at.starts));
   const __m512i lines = _mm512_cvtepi32_epi64(_mm512_castsi512_si256(at.lines));
@@ -85,26 +96,19 @@ MUON_UNROLLED void tall_gram(thin x, int side, gram g) {
     const __m512i turned = lines + turn;
     sources[turn] = starts + _mm512_min_epu64(turned, turned - x.lines);
   }
-  __m512d sums[WAYS][QUAD + 1] = {0};
-  for (int64_t first = 0; first < end; first += WAYS * step) {
-    const bool whole = first + WAYS * step <= end;
-    EACH(way, WAYS) {
-      const int64_t from = first + way * step;
-      const int64_t count = whole ? step : muon_max(muon_min(step, end - from), 0);
-      const __m512d rows =
-          _mm512_cvtps_pd(_mm256_maskz_loadu_ps((__mmask8)muon_first_lanes(count), x.data + from));
-      EACH(turn, side / 2 + 1) {
-        const __m512d others = turn ? _mm512_permutexvar_pd(sources[turn], rows) : rows;
-        sums[way][turn] = _mm512_fmadd_pd(others, rows, sums[way][turn]);
-      }
-    }
+  __m512d sums[MOST_WAYS][QUAD + 1] = {0};
+  int64_t from = 0;
+  for (; from + ways * step <= end; from += ways * step) {
+    EACH(way, ways) { add_turns(x.data + from + way * step, step, sources, side, sums[way]); }
   }
+  for (; from < end; from += step)
+    add_turns(x.data + from, muon_min(step, end - from), sources, side, sums[0]);
   EACH(turn, side / 2 + 1) {
-    const __m512d both = sums[0][turn] + sums[1][turn];
+    const __m512d all = (sums[0][turn] + sums[1][turn]) + (sums[2][turn] + sums[3][turn]);
     for (int64_t i = 0; turn <= x.lines / 2 && i < x.lines; i++) {
       const int64_t j = i + turn < x.lines ? i + turn : i + turn - x.lines;
       double sum = 0;
-      for (int64_t lane = i; lane < step; lane += x.lines) sum += both[lane];
+      for (int64_t lane = i; lane < step; lane += x.lines) sum += all[lane];
       g[i][j] = g[j][i] = sum;
     }
   }
@@ -120,23 +124,29 @@ MUON_AVX512 void muon_thin_gram(const muon_product *p, const muon_view *a,
                                 const muon_epilogue *out) {
   const thin x = {a->data, p->a.ld, p->a.rows, p->a.cols};
   gram g;
-  if (!p->a.transposed && x.lines > 1) { /* one line is as tall as it is wide */
-    wide_gram_block(x, 0, 0, g);
-    if (x.lines > QUAD) wide_gram_block(x, QUAD, 0, g);
-    if (x.lines > QUAD) wide_gram_block(x, QUAD, QUAD, g);
+  EACH(i, MUON_THIN_SIDE) { _mm512_storeu_pd(g[i], _mm512_setzero_pd()); }
+  if (!p->a.transposed && x.lines == 2) {
+    wide_gram_block(x, 0, 0, 2, g);
+  } else if (!p->a.transposed && x.lines > 2) { /* one line is as tall as it is wide */
+    wide_gram_block(x, 0, 0, QUAD, g);
+    if (x.lines > QUAD) wide_gram_block(x, QUAD, 0, QUAD, g);
+    if (x.lines > QUAD) wide_gram_block(x, QUAD, QUAD, QUAD, g);
   } else if (x.lines > QUAD) {
     tall_gram(x, 2 * QUAD, g);
   } else if (x.lines > 2) {
     tall_gram(x, QUAD, g);
-  } else {
+  } else if (x.lines == 2) {
     tall_gram(x, 2, g);
+  } else {
+    tall_gram(x, 1, g);
   }
   float *to = out->to.data;
-  const int64_t ld = out->to.row_stride;
+  const int64_t ld = out->to.row_stride, step = out->to.col_stride;
   EACH(i, MUON_THIN_SIDE) {
     if (i >= x.lines) break;
-    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): all pairs are set */
-    EACH(j, i + 1) { to[i * ld + j] = to[j * ld + i] = (float)(out->alpha * g[i][j]); }
+    EACH(j, i + 1) {
+      to[i * ld + j * step] = to[j * ld + i * step] = (float)(out->alpha * g[i][j]);
+    }
   }
 }
 

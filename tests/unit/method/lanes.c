@@ -6,8 +6,9 @@
 
 enum { COUNT = 37 }; /* two groups of lanes and part of a third */
 
-static const int64_t shapes[][2] = {{1, 1}, {1, 19},  {40, 1},  {2, 2},  {3, 4},   {4, 4},  {7, 3},
-                                    {5, 5}, {6, 129}, {11, 10}, {9, 17}, {24, 24}, {25, 23}};
+static const int64_t shapes[][2] = {{1, 1},   {1, 19},  {40, 1},  {2, 2},   {3, 4},  {4, 4},
+                                    {7, 3},   {5, 5},   {6, 129}, {11, 10}, {9, 17}, {24, 24},
+                                    {25, 23}, {1, 700}, {555, 3}, {2, 2100}};
 static const muon_method_options forms[] = {{0}, {.floor = 2.3e-5}, {.tolerance = 0.001F}};
 
 static matrix steep(int64_t rows, int64_t cols) {

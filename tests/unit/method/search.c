@@ -160,8 +160,8 @@ static matrix small_matrix(void) {
 /* The CPU takes these in the lanes of its vectors. */
 static matrix tiny_matrix(void) {
   const int64_t n = 1 + random_below(24);
-  const int64_t m =
-      (int64_t)log_uniform((double)n + 0.1, fmin(1024, 14000 / (double)n) / (double)n);
+  const double elements = n <= 8 ? 8192 : fmin(1024, 14000 / (double)n);
+  const int64_t m = (int64_t)log_uniform((double)n + 0.1, elements / (double)n);
   return with_row_structure(m > 24 && random_below(3) == 0 ? with_dominant_columns(n, m)
                                                            : of_random_spectrum(n, m));
 }
