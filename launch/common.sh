@@ -14,6 +14,30 @@ usage() {
   exit 0
 }
 
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# Prints those of the packages that are not installed.
+missing() {
+  local installed package
+  installed=$(dpkg-query -W -f '${db:Status-Status} ${Package} ${Provides},\n')
+  for package; do
+    grep -qE "^installed (.* )?${package//+/\\+}[ ,]" <<<"$installed" || echo "$package"
+  done
+}
+
+apt_install() {
+  local packages
+  mapfile -t packages < <(missing "$@")
+  ((${#packages[@]} > 0)) || return 0
+  echo "Installing ${packages[*]}"
+  # One unreachable third-party source fails the update, though the lists that matter are fresh.
+  as_root apt-get update -qq || echo "Some package lists could not be updated." >&2
+  as_root env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq -y --no-install-recommends -o DPkg::Lock::Timeout=300 "${packages[@]}"
+}
+
 # Prints the path of micromamba, mamba or conda. Often they are shell functions, beside a variable.
 find_conda() {
   type -P micromamba || type -P mamba || type -P conda || type -P "${MAMBA_EXE:-${CONDA_EXE:-}}"
