@@ -133,8 +133,10 @@ def main():
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--plot", type=Path, help="where to draw the curves")
+    parser.add_argument("--steps", type=int, help="fewer, for a trial")
     args = parser.parse_args()
     train, steps, muon_lr, adamw_lr = MODELS[args.model]
+    steps = args.steps or steps
     seeds, rows, judged = SUITES[args.suite]
     results, above, first = {}, {}, next(iter(rows))
     print(f"| Optimizer | {' | '.join(f'Seed {s}' for s in seeds)} | Mean | Above {first} |")

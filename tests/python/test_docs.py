@@ -1,7 +1,6 @@
 """The examples and commands of the guides run in order, and quoted messages are the source's.
 
-test_models.py, test_recipes.py, test_qk_clip.py and frameworks/ run their own pages. The commands
-that need a scheduler or the C example are in tests/cli/test_docs.py.
+tests/cli/manual.py says which test runs each of the other examples.
 """
 
 import os
@@ -15,11 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from pages import blocks
 from support import PROGRAM, ROOT, output_of, same
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
 @pytest.fixture
@@ -34,9 +30,7 @@ def run_examples(tmp_path, monkeypatch):
     def run(page, **names):
         # All guides may use the model and the tokens that this example makes before its optimizer.
         exec(blocks("docs/pytorch.md", "python")[0].partition("\noptimizer =")[0], names)
-        examples = blocks(page, "python")
-        assert examples
-        for example in examples:
+        for example in blocks(page, "python"):
             exec(example, names)
         return names
 
@@ -127,13 +121,6 @@ def test_getting_started_trains_on_two_ranks_and_resumes_beside_a_service(tmp_pa
     found = re.findall(r"step (\d+): loss (\S+), service ranks: (\d)", output)
     assert [(step, services) for step, _, services in found] == [("20", "0"), ("40", "1")], output
     assert float(found[1][1]) < float(found[0][1])
-
-
-@pytest.mark.skipif(
-    not os.environ.get("MUONSHARD_THOROUGH"), reason="slow; test_launch.py runs the same script"
-)
-def test_getting_started_trains_the_mixtral():
-    assert shell(blocks("docs/getting-started.md", "sh")[-1], ROOT).count("step 20 loss") == 3
 
 
 def test_the_messages_of_the_troubleshooting_page_are_in_the_source():

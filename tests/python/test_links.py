@@ -3,16 +3,12 @@
 import re
 from collections import Counter
 
-from support import ROOT
-
-
-def prose_of(page):
-    return re.sub(r"(?ms)^ *```.*?^ *```$", "", page.read_text())
+from pages import ROOT, prose_of
 
 
 def anchors_of(page):
     """As GitHub makes them. Headings that repeat get -1, -2 and so on."""
-    headings = re.findall(r"(?m)^#+ (.*)", prose_of(page))
+    headings = re.findall(r"(?m)^#+ (.*)", prose_of(page.read_text()))
     slugs = Counter(re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings)
     return {f"{slug}-{i}" if i else slug for slug, count in slugs.items() for i in range(count)}
 
@@ -23,7 +19,8 @@ def test_every_link_has_a_target():
     links = [
         (page, link)
         for page in pages
-        for link in re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose_of(page)))
+        for prose in [re.sub(r"`[^`]*`", "", prose_of(page.read_text()))]
+        for link in re.findall(r"\]\(([^)\s]+)\)", prose)
         if "://" not in link
     ]
     broken = []

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import re
 import warnings
 import weakref
 
@@ -13,8 +12,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import muonshard
+from pages import blocks
 from ranks import scratch
-from support import ROOT, same, whole
+from support import same, whole
 
 VOCABULARY = 37
 STEPS = 4
@@ -126,13 +126,10 @@ def accelerate_on_cpu(fsdp=None):
 
 def run_page(name, **given):
     """Runs the examples of a page in order, and returns their variables."""
-    page = (ROOT / f"docs/frameworks/{name}.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", page, re.S)
-    assert examples
     scratch(name).mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.simplefilter("error", muonshard.UnsureWarning)
         patch.chdir(scratch(name))
-        for example in examples:
+        for example in blocks(f"docs/frameworks/{name}.md", "python"):
             exec(example, given)
     return given
