@@ -30,7 +30,8 @@ muon_status muon_processors_share(muon_processor *processors, int32_t *count, in
   if (by_thread) cores = *count;
   MUON_REQUIRE(cores > trainers * least,
                "this rank may use %d processors, which leaves none for a service beside %d "
-               "trainers with %ld each; allocate whole nodes, and have the launcher bind no rank",
+               "trainers with %ld each; allocate whole nodes, have the launcher bind no rank, or "
+               "lower --trainer-cores",
                *count, trainers, least);
   const int64_t each = trainer_cores > 0
                            ? trainer_cores

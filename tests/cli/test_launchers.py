@@ -31,6 +31,14 @@ def test_a_hostfile_starts_one_program_and_keeps_its_arguments(shell, show):
         ("launch/hostfile <(echo; echo localhost slots=two) train-moe", "line 2"),
         (r"launch/hostfile <(printf '#\rlocalhost slots=two\r') train-moe", "line 2"),
         ("launch/hostfile <(echo localhost | iconv -t UTF-16) train-moe", "UTF-16"),
+        (r"launch/hostfile <(printf 'localhost\302\240slots=2') train-moe", r"\302\240"),
+        ("launch/hostfile --services 1 <(echo localhost:2) train-moe", "hostfile comes first"),
+        ("launch/hostfile <(echo localhost) --env NO_SUCH train-moe", "not 'NO_SUCH'"),
+        (
+            "launch/hostfile <(echo localhost:2) --services=1 --serve-option=--start-timeout=1 "
+            "sleep 100",
+            "the trainers have not joined",
+        ),
         ("launch/hostfile /dev/null train-moe", "names no host"),
         (
             "launch/hostfile <(echo localhost:2) --services 1 python -c "

@@ -40,6 +40,12 @@ def test_a_trainer_that_dies_of_the_warning_is_not_requeued(slurm):
     job = start_unprepared(slurm)
     slurm.output(f"scancel --batch --signal=USR1 {job.id}")
     assert (job.outcome(), job.field("Restarts")) == ("FAILED", "0")
+    assert "a task died of SIGUSR1" in job.printed()
+
+
+def test_a_trainer_that_fails_to_start_ends_its_service_and_keeps_its_status(slurm):
+    job = slurm.submit("--ntasks 2 launch/slurm --services=1 sh -c 'sleep 1; exit 7'")
+    assert (job.outcome(), job.field("ExitCode")) == ("FAILED", "7:0"), job.printed()
 
 
 def test_a_job_that_is_preempted_while_it_starts_is_requeued(slurm, monkeypatch):

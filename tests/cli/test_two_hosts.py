@@ -96,14 +96,25 @@ def test_each_host_serves_its_own_experts_on_its_spare_cores(shell, hosts):
     assert len(losses) == 4 and losses == re.findall(r"loss (\S+)", embedded)
 
 
-def test_the_last_slots_of_the_file_serve(shell, hosts, show):
-    show("$OMPI_COMM_WORLD_RANK $(hostname)")
+@pytest.mark.parametrize("order", ["aab", "bba", "aba"])
+def test_the_last_slots_of_the_file_serve(shell, hosts, show, order):
+    Path("hosts").write_text("\n".join(order))
+    show("$(hostname)")
     output = shell.output(hosts.launch("./show train"))
-    assert sorted(output.splitlines()) == ["0 a<train>", "1 a<train>", "2 b<serve>"]
+    expected = [f"{order[0]}<train>", f"{order[1]}<train>", f"{order[2]}<serve>"]
+    assert sorted(output.splitlines()) == sorted(expected)
+
+
+def test_a_host_may_have_several_names_and_gets_the_variables_that_are_named(shell, hosts, show):
+    Path("hosts").write_text("\n".join(["localhost", "b", "a", *ADDRESSES.values()]))
+    Path("remote").write_text(Path("remote").read_text().replace("exec", "exec env -u HF_HOME", 1))
+    show("$(hostname) $HF_HOME")
+    output = shell.output("HF_HOME=x " + hosts.launch("--env=HF_HOME ./show", service=""))
+    assert sorted(output.splitlines()) == [f"{host} x<>" for host in "aaabb"]
 
 
 def test_python_trainers_on_both_hosts_stop_together_and_resume(shell, hosts):
-    Path("hosts").write_text(f"{ADDRESSES['a']} slots=1\n{ADDRESSES['b']} slots=2\n")
+    Path("hosts").write_text("b\na slots=2\n")  # so MPI numbers the service between the trainers
     trainer = "python tests/cli/loader_trainer.py --steps 30"
     command = hosts.launch(f"{trainer} --checkpoint saved")
     job = shell.start(command)
