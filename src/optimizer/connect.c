@@ -208,7 +208,7 @@ muon_status muon_setup_nccl_id(muon_setup *setup) {
 /* With `early`, the two slots have room between them for all that this rank sends in a step. */
 static int32_t gather_mirrors(const muon_plan *plan) {
   const muon_route *route = &plan->matrices;
-  const int64_t *starts = route->segment_start[MUON_HOLDER];
+  const int64_t *starts = route->moves[MUON_GATHER][MUON_HOLDER].start;
   int64_t transfers = 0;
   for (int32_t round = 0; plan->early && round < route->rounds; round++) {
     if (starts[round + 1] > starts[round]) transfers += route->slices[2 * round + MUON_GATHER];

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#define FEW_WAVES 4         /* among more, those before and after a large matrix can hide it */
 #define WORTH_CHANGING 1.01 /* a smaller ratio of times is within the model's error */
 
 muon_status muon_plan_problem(const muon_assign_args *args, muon_problem *problem) {
@@ -34,29 +35,39 @@ static muon_status solve(const muon_problem *problem, muon_policy policy, double
   return muon_simulate(problem, a->owners, a->costs, &(muon_own_rank){0}, &a->simulation);
 }
 
+/* Takes the policy's result if that is clearly faster, and keeps the caps. */
+static muon_status challenge(const muon_problem *problem, muon_policy policy,
+                             muon_assignment *best) {
+  const double limit = best->simulation.seconds / WORTH_CHANGING;
+  muon_assignment other;
+  const muon_status status = solve(problem, policy, limit, &other);
+  const bool wins = status == MUON_OK && other.simulation.seconds < limit &&
+                    muon_costs_check_caps(problem, other.costs) == MUON_OK;
+  muon_assignment_destroy(wins ? best : &other);
+  if (wins) *best = other;
+  return status;
+}
+
 /* The balancer sums each rank's load over the step. If links are full throughout, it also matters
- * that ranks have like matrices, which fall into like waves, and plain policies give them those. */
+ * that ranks have like matrices, which fall into like waves, and other policies give them those. */
 muon_status muon_plan_assign(const muon_problem *problem, muon_policy policy,
                              const double *plain_seconds, muon_assignment *best) {
+  *best = (muon_assignment){0};
+  MUON_REQUIRE(muon_policy_name(policy), "%d is not a policy", (int)policy);
   MUON_TRY(solve(problem, policy, INFINITY, best));
-  if (policy != MUON_POLICY_BALANCED ||
-      best->simulation.seconds <= WORTH_CHANGING * best->simulation.bound_seconds)
-    return MUON_OK;
-  muon_status status = MUON_OK;
-  for (policy = MUON_POLICY_M2N; muon_policy_name(policy) && status == MUON_OK; policy++) {
-    const double limit = best->simulation.seconds / WORTH_CHANGING;
-    if (plain_seconds && plain_seconds[policy] >= limit) continue;
-    muon_assignment plain;
-    status = solve(problem, policy, limit, &plain);
-    if (status == MUON_OK && plain.simulation.seconds < limit &&
-        muon_costs_check_caps(problem, plain.costs) == MUON_OK) {
-      muon_assignment_destroy(best);
-      *best = plain;
-    } else {
-      muon_assignment_destroy(&plain);
-    }
+  const muon_simulation *step = &best->simulation;
+  if (policy != MUON_POLICY_BALANCED) return MUON_OK;
+  if (step->links_set_pace && problem->first_owner == 0) {
+    MUON_TRY(challenge(problem, (muon_policy)MUON_POLICY_EVEN_LINKS, best));
+    if (step->waves <= FEW_WAVES)
+      MUON_TRY(challenge(problem, (muon_policy)MUON_POLICY_FREE_LINKS, best));
   }
-  return status;
+  if (step->seconds <= WORTH_CHANGING * step->bound_seconds) return MUON_OK;
+  for (policy = MUON_POLICY_M2N; muon_policy_name(policy); policy++) {
+    if (!plain_seconds || plain_seconds[policy] < step->seconds / WORTH_CHANGING)
+      MUON_TRY(challenge(problem, policy, best));
+  }
+  return MUON_OK;
 }
 
 void muon_assignment_destroy(muon_assignment *assignment) {

@@ -130,7 +130,7 @@ static muon_queued describe(const muon_backlog *b, int32_t class_id, int32_t own
       .wire_bytes = (float)traffic.bytes[MUON_GATHER],
       .seconds = each->seconds / muon_problem_rate(problem, owner),
       .batch_seconds = (float)(each->batch_seconds / muon_problem_rate(problem, owner)),
-      .wire_seconds = (float)(traffic.seconds[MUON_GATHER] + traffic.seconds[MUON_SCATTER]),
+      .wire_seconds = {(float)traffic.seconds[MUON_GATHER], (float)traffic.seconds[MUON_SCATTER]},
       .owner = owner,
       .recipe = each->shape,
       .class_id = class_id,
@@ -143,7 +143,8 @@ static int by_queue_and_priority(const void *left, const void *right) {
   if (a->queue != b->queue) return MUON_COMPARE(a->queue, b->queue);
   if (a->priority != b->priority) return MUON_COMPARE(b->priority, a->priority);
   /* If memory leaves a few for one more wave, they should be those that come from nearest. */
-  if (a->wire_seconds != b->wire_seconds) return MUON_COMPARE(b->wire_seconds, a->wire_seconds);
+  const int nearer = MUON_COMPARE(muon_queued_wire(b), muon_queued_wire(a));
+  if (nearer) return nearer;
   if (a->recipe != b->recipe) return MUON_COMPARE(a->recipe, b->recipe);
   if (a->turn != b->turn) return MUON_COMPARE(a->turn, b->turn);
   return MUON_COMPARE(a->matrix, b->matrix);
@@ -162,7 +163,7 @@ static void fill_queues(muon_backlog *b, const int32_t *owners) {
       matrix->priority = (float)layout->entries[layout->matrices[m].parameter].first_piece;
     /* Only the route knows of matrices whose elements do not lie as a method reads them. */
     if (route && owners[m] == route->rank) matrix->direct = route->units[unit++].direct_piece >= 0;
-    matrix->queue = matrix->direct && matrix->wire_seconds == 0 ? MUON_LOCAL : MUON_SMALL;
+    matrix->queue = matrix->direct && muon_queued_wire(matrix) == 0 ? MUON_LOCAL : MUON_SMALL;
     if (matrix->queue == MUON_SMALL) {
       longest = muon_larger(longest, matrix->seconds);
       gathered_bytes += matrix->wire_bytes;
@@ -227,6 +228,11 @@ void muon_backlog_rewind(muon_backlog *b) {
 muon_open_round muon_round_open(muon_backlog *b, int32_t rank) {
   b->rounds_opened++;
   return (muon_open_round){.rank = rank};
+}
+
+void muon_round_part(muon_backlog *b, muon_open_round *round) {
+  b->rounds_opened++;
+  round->memory.kept_bytes = 0;
 }
 
 bool muon_round_add(muon_backlog *b, muon_open_round *round, const muon_queued *matrix) {

@@ -31,17 +31,17 @@ typedef struct muon_rank_memory {
 
 typedef struct muon_queued {
   float priority;
-  float wire_bytes;    /* that arrive for it */
-  double seconds;      /* to its owner; of a local matrix, with the passes over its weight */
-  float batch_seconds; /* if it is the first of its recipe in a round */
-  float wire_seconds;  /* of its owner's link, in both directions */
+  float wire_bytes;      /* that arrive for it */
+  double seconds;        /* to its owner; of a local matrix, with the passes over its weight */
+  float batch_seconds;   /* if it is the first of its recipe in a round */
+  float wire_seconds[2]; /* of its owner's link, by direction */
   int32_t owner;
   int32_t recipe;
   int32_t class_id;
   int32_t turn; /* of its class: owners begin with different ones, and so with different holders */
   int32_t matrix;
-  int32_t wave; /* if it is exchanged */
-  int32_t round;
+  int32_t wave; /* that gathers it, if it is exchanged */
+  muon_timing timing;
   bool direct; /* its gradient is used where it lies */
   int8_t queue;
 } muon_queued;
@@ -82,8 +82,14 @@ void muon_backlog_destroy(muon_backlog *backlog);
 void muon_backlog_rewind(muon_backlog *backlog);
 
 muon_open_round muon_round_open(muon_backlog *backlog, int32_t rank);
+/* What is added from now on is gathered with the rest, but computed in another round. */
+void muon_round_part(muon_backlog *backlog, muon_open_round *round);
 /* Adds the matrix if it fits, as the first one always does. */
 bool muon_round_add(muon_backlog *backlog, muon_open_round *round, const muon_queued *matrix);
+
+static inline float muon_queued_wire(const muon_queued *matrix) {
+  return matrix->wire_seconds[MUON_GATHER] + matrix->wire_seconds[MUON_SCATTER];
+}
 
 static inline bool muon_queues_have(const muon_queues *queues, int queue) {
   return queues->next[queue] < queues->start[queue + 1];

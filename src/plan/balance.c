@@ -189,7 +189,6 @@ static muon_status run_balanced(balancer *b) {
 }
 
 static muon_status run(balancer *b, const muon_problem *problem, muon_policy policy) {
-  MUON_REQUIRE(muon_policy_name(policy), "%d is not a policy", (int)policy);
   MUON_TRY(muon_cost_model_create(problem, &b->model));
   MUON_NEW(b->trial, problem->args.member_count);
   if (policy == MUON_POLICY_BALANCED) return run_balanced(b);

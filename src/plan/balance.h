@@ -30,6 +30,11 @@ typedef struct muon_rank_cost {
   double seconds; /* what the balancer goes by; simulate.h has the prediction */
 } muon_rank_cost;
 
+/* Two more policies, which only the planner chooses (assign.c). They even out the time of the
+ * owners' links. The second also keeps the owner of a large matrix free in both of the waves that
+ * the matrix straddles (waves.h). */
+enum { MUON_POLICY_EVEN_LINKS = MUON_POLICY_EQUAL_COUNTS + 1, MUON_POLICY_FREE_LINKS };
+
 /* Fills one owner per matrix, unless `owners` is NULL, and one cost per rank. The balanced policy
  * keeps the caps or fails, and is never slower than another policy that keeps them. The others
  * choose among a matrix's holders and do not look at caps. */

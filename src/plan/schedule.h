@@ -1,8 +1,9 @@
 /* What one rank moves and computes, and when. A route is built once, and run forwards for gradients
  * and backwards for updates. It holds only this rank's part.
  *
- * All ranks go through the same rounds. A round's transfer is cut into slices that fit every rank's
- * buffers: slice s carries part s of every segment, so each link stays busy and an element's
+ * All ranks go through the same rounds. A unit is gathered, computed and scattered in one round,
+ * unless it straddles two waves (waves.h). A round's transfer is cut into slices that fit every
+ * rank's buffers: slice s carries part s of every segment, so each link stays busy and an element's
  * replicas still arrive together, to be summed in rank order. */
 #ifndef MUON_SCHEDULE_H
 #define MUON_SCHEDULE_H
@@ -12,12 +13,18 @@
 typedef enum muon_direction { MUON_GATHER, MUON_SCATTER } muon_direction;
 typedef enum muon_side { MUON_HOLDER, MUON_OWNER } muon_side;
 
+/* The rounds of a unit. */
+typedef struct muon_timing {
+  int32_t compute;
+  int32_t transfer[2]; /* by direction */
+} muon_timing;
+
 /* What this rank owns: a matrix, or a chunk of a passive gradient that it averages. */
 typedef struct muon_unit {
   muon_area area;
   int64_t matrix; /* -1 for a chunk */
   int32_t parameter;
-  int32_t round;
+  muon_timing timing;
   int32_t direct_piece; /* the local piece whose gradient is used where it lies, or -1 */
   /* If it starts a series (see muon_batch.unlisted), the units between it and the series' last.
    * They follow it both in `units` and in `order`. Otherwise 0. */
@@ -33,7 +40,7 @@ typedef struct muon_segment {
   int32_t unit;   /* on the owner's side */
   int32_t piece;  /* on the holder */
   int32_t parameter;
-  int32_t round;
+  muon_timing timing;
   int32_t peer;
   bool source; /* this replica's gradient is gathered */
   bool adds;   /* to the gradient of an earlier replica */
@@ -48,20 +55,36 @@ typedef struct muon_route {
   bool has_traffic;
   muon_unit *units; /* in the order of the layout's matrices */
   int64_t unit_count;
-  muon_segment *segments[2]; /* by side; once ordered, by round, peer, unit and shard */
+  muon_segment *segments[2]; /* by side */
   int64_t segment_count[2];
 
   int32_t rounds;
-  int32_t *order;            /* of the units, by round and recipe */
-  int64_t *order_start;      /* rounds + 1 */
-  int64_t *segment_start[2]; /* rounds + 1 */
-  int32_t *slices;           /* [rounds][direction]; 0: no rank has anything to move */
+  int32_t *order;       /* of the units, by round and recipe */
+  int64_t *order_start; /* rounds + 1 */
+  struct muon_moves {
+    const muon_segment **segments; /* by round, peer, unit and shard */
+    int64_t *start;                /* rounds + 1 */
+  } moves[2][2];                   /* by direction and side */
+  int32_t *slices;                 /* [rounds][direction]; 0: no rank has anything to move */
 } muon_route;
 
 /* Goes through a round's order, but for the units that need no job. */
 #define MUON_FOR_LISTED(i, route, round)                                                           \
   for (int64_t(i) = (route)->order_start[round]; (i) < (route)->order_start[(round) + 1];          \
        (i) += 1 + (route)->units[(route)->order[i]].unlisted)
+
+/* Visits the segments on one side of a round's gather or scatter. `at` is the place in the list. */
+#define MUON_FOR_SEGMENTS(segment, route, direction, side, round)                                  \
+  for (const muon_segment *const *                                                                 \
+           at = muon_round_segments(route, direction, side, round),                                \
+          *const *end = muon_round_segments(route, direction, side, (round) + 1), *(segment);      \
+       at != end && ((segment) = *at); at++)
+
+static inline const muon_segment *const *muon_round_segments(const muon_route *route,
+                                                             muon_direction direction,
+                                                             muon_side side, int32_t round) {
+  return route->moves[direction][side].segments + route->moves[direction][side].start[round];
+}
 
 typedef struct muon_route_args {
   const muon_layout *layout;
@@ -79,8 +102,8 @@ muon_status muon_route_matrices(const muon_route_args *args, const int32_t *owne
  * owner about `round_elements`. */
 muon_status muon_route_passive(const muon_route_args *args, int64_t round_elements,
                                muon_route *route);
-/* `matrix_rounds` has every matrix's round. */
-muon_status muon_route_order(muon_route *route, const int32_t *matrix_rounds);
+/* `timings` has every matrix's. */
+muon_status muon_route_order(muon_route *route, const muon_timing *timings);
 void muon_route_destroy(muon_route *route);
 
 const muon_recipe *muon_unit_recipe(const muon_route *route, const muon_unit *unit);

@@ -113,7 +113,7 @@ static muon_status add_unit(builder *b, muon_unit unit, int64_t serial, int32_t 
                           .serial = serial,
                           .unit = (int32_t)(b->units.size / (int64_t)sizeof unit),
                           .parameter = unit.parameter,
-                          .round = unit.round,
+                          .timing = unit.timing,
                           .peer = owner};
   const muon_entry *entry = &b->args->layout->entries[unit.parameter];
   if (owner != b->args->rank) {
@@ -173,13 +173,14 @@ static muon_status add_chunks(builder *b, int64_t round_elements, int64_t *loads
       for (int64_t c = 0; c < chunks; c++, serial++) {
         const muon_box box = muon_box_part(dims, &s->box, c, chunks);
         const int32_t owner = s->holders[serial % s->holder_count].rank;
+        const int32_t round = (int32_t)(loads[owner] / round_elements);
         const muon_unit unit = {.area = muon_area_of_box(dims, &box),
                                 .matrix = -1,
                                 .parameter = e,
-                                .round = (int32_t)(loads[owner] / round_elements)};
+                                .timing = {round, {round, round}}};
         loads[owner] +=
             muon_round_up(muon_box_elements(dims, &box), MUON_ALIGNMENT / sizeof(float));
-        b->route->rounds = (int32_t)muon_max(b->route->rounds, unit.round + 1);
+        b->route->rounds = (int32_t)muon_max(b->route->rounds, round + 1);
         MUON_TRY(add_unit(b, unit, serial, owner));
       }
     }
@@ -226,10 +227,12 @@ muon_status muon_route_passive(const muon_route_args *args, int64_t round_elemen
   return muon_route_order(route, NULL);
 }
 
-static int by_round_peer_unit(const void *left, const void *right) {
-  const muon_segment *a = left;
-  const muon_segment *b = right;
-  if (a->round != b->round) return MUON_COMPARE(a->round, b->round);
+static int by_round_peer_unit(const void *left, const void *right, void *direction) {
+  const muon_segment *a = *(const muon_segment *const *)left,
+                     *b = *(const muon_segment *const *)right;
+  const muon_direction d = *(const muon_direction *)direction;
+  if (a->timing.transfer[d] != b->timing.transfer[d])
+    return MUON_COMPARE(a->timing.transfer[d], b->timing.transfer[d]);
   if (a->peer != b->peer) return MUON_COMPARE(a->peer, b->peer);
   if (a->serial != b->serial) return MUON_COMPARE(a->serial, b->serial);
   return MUON_COMPARE(a->shard, b->shard);
@@ -239,24 +242,29 @@ static int by_round_recipe(const void *left, const void *right, void *context) {
   const muon_route *route = context;
   const muon_unit *a = &route->units[*(const int32_t *)left];
   const muon_unit *b = &route->units[*(const int32_t *)right];
-  if (a->round != b->round) return MUON_COMPARE(a->round, b->round);
+  if (a->timing.compute != b->timing.compute)
+    return MUON_COMPARE(a->timing.compute, b->timing.compute);
   const muon_matrix *matrices = route->layout->matrices;
   const int order =
       route->passive ? 0 : MUON_COMPARE(matrices[a->matrix].recipe, matrices[b->matrix].recipe);
   return order ? order : MUON_COMPARE(a, b);
 }
 
-static muon_status order_segments(muon_route *route, int side, const int32_t *matrix_rounds) {
-  muon_segment *segments = route->segments[side];
+static muon_status order_segments(muon_route *route, muon_direction d, muon_side side,
+                                  const muon_timing *timings) {
+  struct muon_moves *moves = &route->moves[d][side];
   const int64_t count = route->segment_count[side];
-  MUON_NEW(route->segment_start[side], route->rounds + 1);
-  int64_t *start = route->segment_start[side];
+  moves->segments = muon_allocate(count, sizeof(const muon_segment *));
+  if (!moves->segments) return MUON_ERROR_MEMORY;
+  MUON_NEW(moves->start, route->rounds + 1);
   for (int64_t i = 0; i < count; i++) {
-    if (matrix_rounds) segments[i].round = matrix_rounds[segments[i].serial];
-    start[segments[i].round + 1]++;
+    muon_segment *segment = &route->segments[side][i];
+    if (timings) segment->timing = timings[segment->serial];
+    moves->segments[i] = segment;
+    moves->start[segment->timing.transfer[d] + 1]++;
   }
-  for (int32_t r = 0; r < route->rounds; r++) start[r + 1] += start[r];
-  if (count > 0) qsort(segments, (size_t)count, sizeof *segments, by_round_peer_unit);
+  for (int32_t r = 0; r < route->rounds; r++) moves->start[r + 1] += moves->start[r];
+  qsort_r(moves->segments, (size_t)count, sizeof(const muon_segment *), by_round_peer_unit, &d);
   return MUON_OK;
 }
 
@@ -266,8 +274,9 @@ static bool is_like_previous(const muon_route *route, const muon_unit *unit) {
   if (unit->direct_piece < 0 || unit->direct_piece != unit[-1].direct_piece) return false;
   const muon_parameter *p = &route->layout->entries[unit->parameter].parameter;
   const muon_recipe *recipe = muon_unit_recipe(route, unit);
-  return unit->round == unit[-1].round && recipe == muon_unit_recipe(route, unit - 1) &&
-         recipe->device == MUON_DEVICE_CPU && p->momentum_type == MUON_F32 && !p->normalize;
+  return unit->timing.compute == unit[-1].timing.compute &&
+         recipe == muon_unit_recipe(route, unit - 1) && recipe->device == MUON_DEVICE_CPU &&
+         p->momentum_type == MUON_F32 && !p->normalize;
 }
 
 /* Whether it lies as far from the one before it as the series' second does from its `first`. */
@@ -291,22 +300,21 @@ static void find_series(muon_route *route) {
   }
 }
 
-muon_status muon_route_order(muon_route *route, const int32_t *matrix_rounds) {
-  for (int64_t m = 0; matrix_rounds && m < route->layout->matrix_count; m++) {
-    route->rounds = (int32_t)muon_max(route->rounds, matrix_rounds[m] + 1);
-  }
+muon_status muon_route_order(muon_route *route, const muon_timing *timings) {
+  for (int64_t m = 0; timings && m < route->layout->matrix_count; m++)
+    route->rounds = (int32_t)muon_max(route->rounds, timings[m].transfer[MUON_SCATTER] + 1);
   MUON_NEW(route->slices, 2 * (int64_t)route->rounds);
   MUON_NEW(route->order, route->unit_count);
   MUON_NEW(route->order_start, route->rounds + 1);
   for (int32_t u = 0; u < route->unit_count; u++) {
     route->order[u] = u;
-    route->order_start[route->units[u].round + 1]++;
+    route->order_start[route->units[u].timing.compute + 1]++;
   }
   for (int32_t r = 0; r < route->rounds; r++) route->order_start[r + 1] += route->order_start[r];
   qsort_r(route->order, (size_t)route->unit_count, sizeof *route->order, by_round_recipe, route);
   if (!route->passive) find_series(route);
-  MUON_TRY(order_segments(route, MUON_HOLDER, matrix_rounds));
-  return order_segments(route, MUON_OWNER, matrix_rounds);
+  for (int i = 0; i < 4; i++) MUON_TRY(order_segments(route, i / 2, i % 2, timings));
+  return MUON_OK;
 }
 
 void muon_route_destroy(muon_route *route) {
@@ -316,7 +324,10 @@ void muon_route_destroy(muon_route *route) {
   free(route->slices);
   for (int side = 0; side < 2; side++) {
     free(route->segments[side]);
-    free(route->segment_start[side]);
+    for (int d = 0; d < 2; d++) {
+      free(route->moves[d][side].segments);
+      free(route->moves[d][side].start);
+    }
   }
   *route = (muon_route){0};
 }

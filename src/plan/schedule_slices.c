@@ -11,9 +11,7 @@ int64_t muon_route_slice_bytes(const muon_route *route, int32_t round, muon_dire
                                int64_t slices) {
   int64_t bytes = 0;
   for (int side = 0; side < 2; side++) {
-    const int64_t *start = route->segment_start[side];
-    for (int64_t i = start[round]; i < start[round + 1]; i++) {
-      const muon_segment *segment = &route->segments[side][i];
+    MUON_FOR_SEGMENTS(segment, route, direction, side, round) {
       if (segment->peer == route->rank || !muon_segment_moves(segment, direction)) continue;
       const muon_box largest = muon_segment_slice(segment, 0, slices);
       const int64_t elements = muon_min(muon_box_elements(segment->area.dims, &largest),
@@ -25,11 +23,9 @@ int64_t muon_route_slice_bytes(const muon_route *route, int32_t round, muon_dire
 }
 
 static bool is_local(const muon_route *route, int32_t round) {
-  for (int side = 0; side < 2; side++) {
-    const int64_t *start = route->segment_start[side];
-    for (int64_t i = start[round]; i < start[round + 1]; i++) {
-      if (route->segments[side][i].peer != route->rank || route->segments[side][i].source)
-        return false;
+  for (int i = 0; i < 4; i++) {
+    MUON_FOR_SEGMENTS(segment, route, i / 2, i % 2, round) {
+      if (segment->peer != route->rank || segment->source) return false;
     }
   }
   return true;

@@ -13,9 +13,7 @@
 #define LEAST_GAIN 0.003 /* of the step, for which a later trial is preferred */
 #define NEAR_BOUND 1.01  /* no trial follows such a one */
 #define MOST_LEAD 2
-#define FEW_WAVES 4     /* of more, the first and the last weigh little */
-#define MOST_FAILURES 3 /* numbers of waves in a row that gain nothing */
-#define EARLY_WAVES 4   /* at least, so that some can leave while the backward pass goes on */
+#define EARLY_WAVES 4 /* at least, so that some can leave while the backward pass goes on */
 /* Ranks times transfers. No trial starts once they have taken this many, in about 0.1 s. */
 #define MOST_EFFORT 400000
 
@@ -59,13 +57,15 @@ typedef struct simulator {
 /* Raises each rank's time to the latest among the ranks that it exchanges with in the wave. The
  * first pass finds the latest holder and owner of each sharding, and the second tells them of each
  * other. */
-static void meet_peers(simulator *s, int32_t index, double *times) {
+static void meet_peers(simulator *s, muon_direction direction, int32_t index, double *times) {
   const muon_problem *problem = s->problem;
   const double *own = memcpy(s->scratch, times, (size_t)s->ranks * sizeof *times);
-  const muon_change *end = muon_wave_runs(&s->waves, index + 1);
+  const muon_wave_run *end = muon_wave_runs(&s->waves, index + 1);
   for (int pass = 0; pass < 2; pass++) {
     s->stamp++;
-    for (const muon_change *run = muon_wave_runs(&s->waves, index); run < end; run++) {
+    for (const muon_wave_run *each = muon_wave_runs(&s->waves, index - 1); each < end; each++) {
+      if (each->waves[direction] != index) continue;
+      const muon_change *run = &each->change;
       struct latest *latest = &s->latest[muon_problem_class(problem, run->class_id)->sharding];
       const muon_sharding *sharding = muon_class_sharding(problem, run->class_id);
       const muon_rank_overlap *holders = muon_sharding_overlaps(problem, sharding);
@@ -109,7 +109,8 @@ static void post(simulator *s, muon_direction direction) {
   for (int32_t rank = 0; rank < s->ranks; rank++) {
     const double wire = part * loads[rank].wire_seconds[direction];
     if (direction == MUON_GATHER)
-      work(s, rank, part * loads[rank].held_share * s->problem->fixed_work[rank].advance_seconds);
+      work(s, rank,
+           part * loads[rank].held_share[direction] * s->problem->fixed_work[rank].advance_seconds);
     ends[rank] = 0;
     if (wire == 0) continue;
     const double posted = s->now[rank];
@@ -117,11 +118,11 @@ static void post(simulator *s, muon_direction direction) {
     ends[rank] =
         gpus ? muon_larger(posted, s->link_free[rank]) + profile->latency_seconds : s->now[rank];
   }
-  meet_peers(s, at.wave, ends);
+  meet_peers(s, direction, at.wave, ends);
   if (!gpus) return;
   for (int32_t rank = 0; rank < s->ranks; rank++)
     ends[rank] += part * loads[rank].wire_seconds[direction];
-  meet_peers(s, at.wave, ends);
+  meet_peers(s, direction, at.wave, ends);
   for (int32_t rank = 0; rank < s->ranks; rank++)
     s->link_free[rank] = muon_larger(s->link_free[rank], ends[rank]);
 }
@@ -137,7 +138,8 @@ static void finish(simulator *s, muon_direction direction) {
     s->waited[rank] += wait;
     s->now[rank] += wait + copied * part * loads[rank].wire_seconds[direction];
     if (direction == MUON_SCATTER)
-      work(s, rank, part * loads[rank].held_share * s->problem->fixed_work[rank].apply_seconds);
+      work(s, rank,
+           part * loads[rank].held_share[direction] * s->problem->fixed_work[rank].apply_seconds);
   }
 }
 
@@ -160,12 +162,13 @@ static void transfer(simulator *s, muon_direction d, int32_t posted, int32_t fin
 /* Adds matrices to a round until it takes `seconds`, or is full. */
 static void take(simulator *s, muon_open_round *round, int queue, int32_t number, double seconds) {
   muon_queues *queues = &s->backlog.ranks[round->rank];
-  for (; muon_queues_have(queues, queue); queues->next[queue]++->round = number) {
-    const muon_queued *next = queues->next[queue];
+  for (; muon_queues_have(queues, queue); queues->next[queue]++) {
+    muon_queued *next = queues->next[queue];
     const double added = next->seconds + (round->matrices == 0 ? next->batch_seconds : 0);
     if (round->seconds + (s->filling == SHORT_OF_THE_END ? added : 0) >= seconds ||
         !muon_round_add(&s->backlog, round, next))
       return;
+    next->timing = (muon_timing){number, {number, number}};
   }
 }
 
@@ -209,24 +212,26 @@ static void fill(simulator *s, int queue, const double *until) {
   s->round = end;
 }
 
-/* No local matrix joins a wave. A GPU's batch moves all of its weights itself or none, so that
- * would cost the matrix a pass, and make its last bits depend on its round. */
-static void compute_wave(simulator *s, int32_t index) {
+/* Computes, in one round, the matrices of some queues that a wave has gathered in round `gathered`.
+ * No local matrix joins them. A GPU's batch moves all of its weights itself or none, so that would
+ * cost the matrix a pass, and make its last bits depend on its round. */
+static void compute(simulator *s, int32_t index, int first_queue, int end_queue, int32_t gathered) {
+  bool any = false;
   for (int32_t rank = 0; rank < s->ranks; rank++) {
     muon_queues *queues = &s->backlog.ranks[rank];
     muon_open_round round = muon_round_open(&s->backlog, rank);
-    for (int queue = 0; queue < MUON_LOCAL; queue++) {
+    for (int queue = first_queue; queue < end_queue; queue++) {
       while (muon_queues_have(queues, queue) && queues->next[queue]->wave == index) {
-        /* It fits again, since the peak has grown for it. */
-        muon_round_add(&s->backlog, &round, queues->next[queue]);
-        queues->next[queue]++->round = s->round;
+        muon_queued *matrix = queues->next[queue]++;
+        muon_round_add(&s->backlog, &round, matrix); /* the peak has grown for it, so it fits */
+        matrix->timing = (muon_timing){s->round, {gathered, s->round + (s->round != gathered)}};
+        any = true;
       }
     }
     work(s, rank, round.seconds);
   }
-  /* A round's updates leave once the next round is queued, so that one is left empty. */
-  s->round += s->problem->args.delay || s->ranks == 1 ? 1 : 2;
-  s->busy_rounds++;
+  s->busy_rounds += any;
+  s->round++;
 }
 
 /* When each rank could go through a wave without waiting: its gather has arrived, and so have the
@@ -238,6 +243,12 @@ static const double *blocked_until(simulator *s, int32_t index) {
     const int64_t needed = s->posted[d].count - spares_one;
     for (int32_t rank = 0; needed > s->finished[d].count && rank < s->ranks; rank++)
       until[rank] = muon_larger(until[rank], s->ends[d][(needed - 1) % 2][rank]);
+  }
+  /* A straddling matrix fills its owner's wait. */
+  for (int32_t rank = 0; rank < s->ranks; rank++) {
+    const muon_queues *queues = &s->backlog.ranks[rank];
+    if (muon_queues_have(queues, MUON_LARGE) && queues->next[MUON_LARGE]->wave < index)
+      until[rank] = 0;
   }
   return until;
 }
@@ -283,10 +294,14 @@ static void run_step(simulator *s) {
     transfer(s, MUON_GATHER, w + 2, w + 1);
   }
   if (args->delay) transfer(s, MUON_SCATTER, waves, waves);
-  for (int32_t w = 0; w < waves; w++) {
+  const bool straddles = s->waves.shape.straddles;
+  for (int32_t w = 0, gathered = 0; w < waves; w++) {
     fill(s, MUON_LOCAL, blocked_until(s, w));
+    if (straddles && w > 0) compute(s, w - 1, MUON_LARGE, MUON_LARGE + 1, gathered);
     transfer(s, MUON_GATHER, w + 2, w + 1);
-    compute_wave(s, w);
+    compute(s, w, MUON_LARGE + straddles, MUON_LOCAL, gathered = s->round);
+    /* A round's updates leave once the next round is queued, so that one is left empty. */
+    s->round += !args->delay && s->ranks > 1;
     transfer(s, MUON_SCATTER, w + 1, 0);
   }
   fill(s, MUON_LOCAL, NULL);
@@ -308,14 +323,18 @@ static void keep(const simulator *s, double seconds) {
     bound = muon_larger(bound,
                         muon_cost_model_overlap(model, s->busy[rank], s->costs[rank].wire_seconds));
     for (const muon_queued *m = queues->start[0]; m < queues->start[MUON_QUEUES]; m++) {
-      s->best->matrix_rounds[m->matrix] = m->round;
-      bound = muon_larger(bound,
-                          model->verdict_seconds + m->batch_seconds + m->seconds + m->wire_seconds);
+      s->best->timings[m->matrix] = m->timing;
+      bound = muon_larger(bound, model->verdict_seconds + m->batch_seconds + m->seconds +
+                                     muon_queued_wire(m));
     }
   }
   s->best->seconds = seconds;
   s->best->bound_seconds = fmin(bound, seconds);
   s->best->rounds = s->busy_rounds;
+  s->best->waves = s->waves.count;
+  const double *wire = s->waves.whole.seconds;
+  s->best->links_set_pace =
+      model->stall_seconds > 0 && 2 * (wire[MUON_GATHER] + wire[MUON_SCATTER]) > bound;
 }
 
 static double slowest(const simulator *s) {
@@ -337,58 +356,61 @@ static muon_status try_shape(simulator *s, const muon_wave_shape *shape, double 
   return MUON_OK;
 }
 
-static muon_status try_cut(simulator *s, int32_t parts, int32_t lead, double *seconds) {
-  const muon_quota part = {s->waves.whole.seconds / parts, s->waves.whole.wire_seconds / parts};
-  return try_shape(s, &(muon_wave_shape){lead, part, part}, seconds);
+/* A step from one shape to another. The flags toggle. */
+typedef struct variation {
+  double first_factor;
+  int32_t parts, lead;
+  bool straddles, strict;
+} variation;
+
+static muon_wave_shape vary(muon_wave_shape shape, variation by) {
+  return (muon_wave_shape){shape.parts + by.parts * (1 + shape.parts / 16),
+                           shape.first_share * by.first_factor, shape.lead + by.lead,
+                           shape.straddles != by.straddles, shape.strict != by.strict};
 }
 
-/* Whether the links set the pace of a few waves, and would stand still for a large matrix. */
-static bool suits_uneven_waves(const simulator *s) {
+/* With the delay, no update is there to travel while a large matrix is computed. */
+static bool is_of_use(const simulator *s, const muon_wave_shape *shape) {
   const muon_assign_args *args = &s->problem->args;
-  return !args->delay && !args->early && s->waves.model.stall_seconds > 0 &&
-         s->waves.count <= FEW_WAVES && 2 * s->waves.whole.wire_seconds > s->best->bound_seconds;
+  return shape->parts >= (args->early ? EARLY_WAVES : 2) && shape->first_share < shape->parts &&
+         shape->lead <= (args->delay ? 0 : MOST_LEAD) &&
+         (!shape->straddles || (!args->delay && !args->early && s->waves.model.stall_seconds > 0));
 }
 
-/* Starts with a lead that keeps the links busy while the largest matrix's owner posts it and then
- * computes, and with the rest in as few waves as fit. Repeats each change while it helps. */
-static muon_status try_uneven_waves(simulator *s) {
-  static const struct {
-    double lead_factor, later_factor;
-    bool short_tail;
-  } changes[] = {{1.25, 1}, {0.6, 1}, {1, 0.25}, {1, 1, true}, {0.9, 1}};
-  const double lead_seconds = s->waves.model.stall_seconds / s->problem->args.profile->overlap;
-  muon_wave_shape best = {
-      1, {INFINITY, lead_seconds}, {INFINITY, s->waves.whole.wire_seconds}, .peers_only = true};
-  double shortest;
-  MUON_TRY(try_shape(s, &best, &shortest));
-  for (size_t i = 0; i < sizeof changes / sizeof *changes && !is_settled(s);) {
-    muon_wave_shape shape = best;
-    shape.lead_quota.wire_seconds *= changes[i].lead_factor;
-    shape.quota.wire_seconds *= changes[i].later_factor;
-    shape.short_tail |= changes[i].short_tail;
-    double seconds;
-    MUON_TRY(try_shape(s, &shape, &seconds));
-    if (changes[i].short_tail || seconds >= shortest * (1 - LEAST_GAIN)) i++;
-    if (seconds >= shortest) continue;
-    shortest = seconds;
-    best = shape;
+/* Repeats each move for as long as it gains. `shortest` is the time of `best`. */
+static muon_status climb(simulator *s, muon_wave_shape best, double shortest) {
+  static const variation moves[] = {{1, .parts = 1},  {1, .strict = true},    {1.2},
+                                    {0.75},           {1, .straddles = true}, {1, .lead = 1},
+                                    {1, .parts = -1}, {1, .parts = 2},        {1, .parts = 3}};
+  const int count = sizeof moves / sizeof *moves;
+  for (int i = 0, failures = 0; failures < count && !is_settled(s);) {
+    const variation by = moves[i % count];
+    const muon_wave_shape shape = vary(best, by);
+    double seconds = INFINITY;
+    if (is_of_use(s, &shape)) MUON_TRY(try_shape(s, &shape, &seconds));
+    const bool gains = seconds < shortest * (1 - LEAST_GAIN);
+    failures = gains ? 0 : failures + 1;
+    i += !gains || by.straddles || by.strict;
+    if (seconds < shortest) best = shape;
+    shortest = fmin(shortest, seconds);
   }
   return MUON_OK;
 }
 
-/* Lengthens the lead for as long as that helps. */
-static muon_status try_leads(simulator *s, int32_t parts, int32_t *lead) {
-  double shortest = INFINITY;
-  /* With the delay, no update is there to travel while a large matrix is computed. */
-  const int32_t most = s->problem->args.delay ? 0 : MOST_LEAD;
-  for (int32_t next = *lead; next <= most && !is_settled(s); next++) {
-    double seconds;
-    MUON_TRY(try_cut(s, parts, next, &seconds));
-    if (seconds >= shortest) break;
-    shortest = seconds;
-    *lead = next;
+/* Tries a few kinds of cut, and climbs from the best. If effort is left, also from the even one. */
+static muon_status try_shapes(simulator *s, muon_wave_shape even) {
+  static const variation kinds[] = {
+      {1}, {0.85, 1, 1}, {0.9, -1, 0, true}, {0.35, 0, 1, true}, {1, 1, 1, true}};
+  double seconds[sizeof kinds / sizeof *kinds] = {0};
+  size_t best = 0;
+  for (size_t i = 0; i < sizeof kinds / sizeof *kinds && !is_settled(s); i++) {
+    const muon_wave_shape shape = vary(even, kinds[i]);
+    if (!is_of_use(s, &shape)) continue;
+    MUON_TRY(try_shape(s, &shape, &seconds[i]));
+    if (seconds[i] < seconds[best]) best = i;
   }
-  return MUON_OK;
+  if (best > 0) MUON_TRY(climb(s, vary(even, kinds[best]), seconds[best]));
+  return climb(s, even, seconds[0]);
 }
 
 /* Fills each round as far as memory allows, and takes the balancer's word for the times, but that
@@ -401,7 +423,8 @@ static int32_t cut_by_memory(simulator *s) {
   const int32_t waves = s->round;
   fill(s, MUON_LOCAL, NULL);
   for (int32_t rank = 0; rank < s->ranks; rank++) {
-    const double linked = s->costs[rank].wire_seconds > 0 ? s->waves.whole.wire_seconds : 0;
+    const double linked =
+        s->costs[rank].wire_seconds > 0 ? s->waves.whole.seconds[0] + s->waves.whole.seconds[1] : 0;
     s->now[rank] = muon_larger(s->costs[rank].seconds, linked);
     s->busy[rank] = s->costs[rank].work_seconds + muon_fixed_seconds(&s->problem->fixed_work[rank]);
   }
@@ -415,26 +438,19 @@ static muon_status search(simulator *s) {
     keep(s, slowest(s));
     return MUON_OK;
   }
-  int32_t parts = s->problem->args.early ? EARLY_WAVES : 1, lead = 0;
+  const muon_wave_shape shape = {s->problem->args.early ? EARLY_WAVES : 1, 1};
   double seconds;
-  MUON_TRY(try_cut(s, parts, lead, &seconds));
+  MUON_TRY(try_shape(s, &shape, &seconds));
   if (s->waves.count == 0) return MUON_OK;
-  const int32_t fewest = s->waves.count;
-  if (suits_uneven_waves(s) && !is_settled(s)) MUON_TRY(try_uneven_waves(s));
   filling best = s->filling;
   while (has_local && ++s->filling < FILLINGS && s->effort < MOST_EFFORT / 2) {
     const double before = s->best->seconds;
-    MUON_TRY(try_cut(s, parts, lead, &seconds));
+    MUON_TRY(try_shape(s, &shape, &seconds));
     if (s->best->seconds < before) best = s->filling;
   }
   s->filling = best;
-  parts = (int32_t)muon_max(parts, fewest - 1);
-  for (int failures = 0; failures < MOST_FAILURES && !is_settled(s); parts += 1 + parts / 16) {
-    const double before = s->best->seconds;
-    MUON_TRY(try_leads(s, parts, &lead));
-    failures = s->best->seconds < before ? 0 : failures + 1;
-  }
-  return MUON_OK;
+  return try_shapes(
+      s, (muon_wave_shape){(int32_t)muon_max(s->waves.count, muon_max(shape.parts, 3)), 1});
 }
 
 static muon_status prepare(simulator *s, const int32_t *owners, const muon_own_rank *own) {
@@ -445,7 +461,7 @@ static muon_status prepare(simulator *s, const int32_t *owners, const muon_own_r
   for (int64_t i = 1; i < count; i++) *times[i] = s->now + i * s->ranks;
   MUON_NEW(s->latest, s->problem->sharding_ids.count);
   MUON_NEW(s->best->ranks, s->ranks);
-  MUON_NEW(s->best->matrix_rounds, s->problem->args.layout->matrix_count);
+  MUON_NEW(s->best->timings, s->problem->args.layout->matrix_count);
   MUON_TRY(muon_backlog_create(s->problem, owners, s->costs, own, &s->backlog));
   return muon_waves_create(&s->backlog, s->costs, &s->waves);
 }
@@ -467,6 +483,6 @@ muon_status muon_simulate(const muon_problem *problem, const int32_t *owners,
 
 void muon_simulation_destroy(muon_simulation *result) {
   free(result->ranks);
-  free(result->matrix_rounds);
+  free(result->timings);
   *result = (muon_simulation){0};
 }

@@ -18,8 +18,10 @@ typedef struct muon_simulation {
   double seconds;       /* the slowest rank's */
   double bound_seconds; /* if no rank waited between rounds */
   int32_t rounds;       /* in which some rank computes */
+  int32_t waves;        /* rounds with transfers */
+  bool links_set_pace;  /* and would stand still while a large matrix is computed */
   muon_rank_step *ranks;
-  int32_t *matrix_rounds;
+  muon_timing *timings; /* of each matrix */
 } muon_simulation;
 
 /* `owners` and `costs` are the balancer's. */

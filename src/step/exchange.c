@@ -46,15 +46,8 @@ static cursor after(const transfer *t) {
   return next;
 }
 
-static const muon_segment *round_begin(const muon_route *route, muon_side side, int32_t round) {
-  return route->segment_count[side] ? route->segments[side] + route->segment_start[side][round]
-                                    : NULL;
-}
-
-#define FOR_SEGMENTS(segment, route, side, round)                                                  \
-  for (const muon_segment *(segment) = round_begin(route, side, round),                            \
-                          *end = round_begin(route, side, (round) + 1);                            \
-       (segment) != end; (segment)++)
+#define FOR_SEGMENTS(segment, t, side)                                                             \
+  MUON_FOR_SEGMENTS(segment, (t)->route, (t)->direction, side, (t)->at.round)
 
 static const muon_entry *entry_of(const transfer *t, const muon_segment *segment) {
   return &t->route->layout->entries[segment->parameter];
@@ -141,7 +134,7 @@ static int64_t expect(const transfer *t, const muon_segment *segment) {
  */
 static muon_status pack_inputs(const transfer *t, muon_momentum_stage stage) {
   char *data = t->slot->data;
-  FOR_SEGMENTS(segment, t->route, MUON_HOLDER, t->at.round) {
+  FOR_SEGMENTS(segment, t, MUON_HOLDER) {
     const int64_t bytes = takes_part(t, segment) ? expect(t, segment) : 0;
     muon_input_note *note = (muon_input_note *)data;
     data += bytes;
@@ -200,7 +193,7 @@ static int64_t list_messages(const transfer *t, bool send, char *data) {
   muon_transfer_buffer *slot = t->slot;
   muon_message *message = NULL;
   int64_t total = 0;
-  FOR_SEGMENTS(segment, route, side, t->at.round) {
+  FOR_SEGMENTS(segment, t, side) {
     if (segment->peer == route->rank || !takes_part(t, segment)) continue;
     const int64_t bytes = send ? pack(t, segment, data + total) : expect(t, segment);
     if (bytes == 0) continue;
@@ -218,10 +211,10 @@ static int64_t list_messages(const transfer *t, bool send, char *data) {
 static muon_status deliver_locally(const transfer *t) {
   const muon_route *route = t->route;
   if (!route->passive) muon_phase_enter(t->decision->timeline, MUON_PHASE_APPLY);
-  FOR_SEGMENTS(segment, route, MUON_OWNER, t->at.round) {
+  FOR_SEGMENTS(segment, t, MUON_OWNER) {
     if (segment->peer != route->rank || !takes_part(t, segment)) continue;
     if (t->exchange->buffers[segment->unit].applied) {
-      segment += route->units[segment->unit].unlisted; /* they have one segment each */
+      at += route->units[segment->unit].unlisted; /* they have one segment each */
       continue;
     }
     muon_move move = delivery_of(t, segment);
@@ -267,8 +260,7 @@ static muon_status unpack(const transfer *t) {
   const muon_route *route = t->route;
   int64_t offset = t->slot->sent_bytes;
   int32_t flushed_before = -1;
-  FOR_SEGMENTS(segment, route, t->direction == MUON_GATHER ? MUON_OWNER : MUON_HOLDER,
-               t->at.round) {
+  FOR_SEGMENTS(segment, t, t->direction == MUON_GATHER ? MUON_OWNER : MUON_HOLDER) {
     if (!takes_part(t, segment)) continue;
     if (segment->adds && flushed_before != segment->peer) {
       MUON_TRY(muon_queue_flush(t->state->queue));
@@ -355,7 +347,7 @@ muon_status muon_scatter_post_all(muon_exchange *exchange) {
 static bool is_handed_over(const muon_exchange *exchange, int32_t round) {
   const muon_route *route = exchange->route;
   for (muon_side side = MUON_HOLDER; side <= MUON_OWNER; side++) {
-    FOR_SEGMENTS(segment, route, side, round) {
+    MUON_FOR_SEGMENTS(segment, route, MUON_GATHER, side, round) {
       const bool own = side == MUON_HOLDER || segment->peer == route->rank;
       if (own && segment->source && !exchange->decision->pieces[segment->piece].handed_over)
         return false;

@@ -75,22 +75,26 @@ int64_t muon_passive_round_bytes(const muon_route *route) {
   return bytes;
 }
 
-static void divide_round(muon_workspace *w, int32_t round, char *sums) {
+/* All that one round gathers shares the sums, even if some of it is computed later. */
+static void divide_rounds(muon_workspace *w, char *sums) {
   const muon_route *route = &w->state->plan->matrices;
-  muon_arena updates = {.base = w->kept[round % 2]};
   muon_arena gathered = {.base = sums};
-  for (int64_t i = route->order_start[round]; i < route->order_start[round + 1]; i++) {
-    const muon_unit *unit = &route->units[route->order[i]];
-    muon_unit_buffers *buffers = &w->matrices[route->order[i]];
-    const int64_t elements = muon_area_elements(&unit->area);
-    buffers->result = w->state->plan->delay
-                          ? w->state->fields[route->order[i]][MUON_FIELD_DELAYED_UPDATE]
-                          : muon_arena_take(&updates, 2 * elements, MUON_ALIGNMENT);
-    if (!w->state->plan->gather_first && unit->direct_piece < 0) {
+  for (int32_t round = 0, gather_round = 0; round < route->rounds; round++) {
+    muon_arena updates = {.base = w->kept[round % 2]};
+    for (int64_t i = route->order_start[round]; i < route->order_start[round + 1]; i++) {
+      const muon_unit *unit = &route->units[route->order[i]];
+      muon_unit_buffers *buffers = &w->matrices[route->order[i]];
+      const int64_t elements = muon_area_elements(&unit->area);
+      buffers->result = w->state->plan->delay
+                            ? w->state->fields[route->order[i]][MUON_FIELD_DELAYED_UPDATE]
+                            : muon_arena_take(&updates, 2 * elements, MUON_ALIGNMENT);
+      if (w->state->plan->gather_first || unit->direct_piece >= 0) continue;
+      if (unit->timing.transfer[MUON_GATHER] != gather_round) gathered.used = 0;
+      gather_round = unit->timing.transfer[MUON_GATHER];
       buffers->sum = muon_arena_take(&gathered, 4 * elements, MUON_ALIGNMENT);
     }
+    w->update_bytes[round] = updates.used;
   }
-  w->update_bytes[round] = updates.used;
 }
 
 static void size_slots(muon_workspace *w) {
@@ -129,7 +133,7 @@ static int64_t divide_workspace(muon_workspace *w) {
   }
   char *sums = muon_arena_take(&a, memory->sum_bytes, MUON_ALIGNMENT);
   w->scratch = muon_arena_take(&a, memory->scratch_bytes, MUON_ALIGNMENT);
-  for (int32_t round = 0; round < matrices->rounds; round++) divide_round(w, round, sums);
+  divide_rounds(w, sums);
   for (int32_t round = 0; round < passive->rounds; round++) {
     divide_passive_round(passive, round, passive_sums[round % 2], w->passive);
   }

@@ -20,6 +20,8 @@ muon_add_mpi_test(large -n 2 ${program} large)
 
 add_test(NAME ordered-embedded COMMAND test-ranks --threads 5 ${suites})
 add_test(NAME ordered-service COMMAND test-ranks --threads 6 --services 3 ${suites})
+add_test(NAME ordered-waves COMMAND test-ranks --threads 4 --device checking waves)
+add_test(NAME ordered-waves-service COMMAND test-ranks --threads 4 --services 2 --device checking waves)
 add_test(NAME ordered-deep COMMAND test-ranks --threads 36 --services 2 --trials 3 property)
 
 include(${PROJECT_SOURCE_DIR}/cmake/manual.cmake)

@@ -20,10 +20,10 @@ static const test *find_suite(const char *name) {
   static const struct {
     const char *name;
     const test *tests;
-  } suites[] = {
-      {"cases", case_tests},     {"errors", error_tests},      {"holders", holder_tests},
-      {"options", option_tests}, {"property", property_tests}, {"replan", replan_tests},
-      {"rules", rule_tests},     {"large", large_tests},       {"qk-clip", qk_clip_tests}};
+  } suites[] = {{"cases", case_tests},     {"errors", error_tests},      {"holders", holder_tests},
+                {"options", option_tests}, {"property", property_tests}, {"replan", replan_tests},
+                {"rules", rule_tests},     {"large", large_tests},       {"qk-clip", qk_clip_tests},
+                {"waves", wave_tests}};
   for (size_t i = 0; i < sizeof suites / sizeof *suites; i++) {
     if (strcmp(name, suites[i].name) == 0) return suites[i].tests;
   }
@@ -117,9 +117,8 @@ int main(int argc, char **argv) {
   options o = {.config.size = sizeof(muon_config), .trials = 40};
   int first_suite = 0;
   argp_parse(&argp, argc, argv, 0, &first_suite, &o);
-  EXPECT(
-      first_suite < argc,
-      "name a suite: cases, errors, holders, options, property, replan, rules, qk-clip or large");
+  EXPECT(first_suite < argc, "name a suite: cases, errors, holders, options, property, replan, "
+                             "rules, qk-clip, waves or large");
   o.suites = argv + first_suite;
   if (o.threads > 0) {
     threads_run(o.threads, run_rank, &o);

@@ -4,6 +4,7 @@
 #include "ranks/rig.h"
 
 #include "device/element.h"
+#include "optimizer/optimizer.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -427,7 +428,27 @@ static void plan_again(trial *t) {
   start_sharded(t, replan);
 }
 
-static void run_trial(const test_rig *rig, muon_world *alone, uint64_t seed) {
+/* Collective. Whether some matrix is gathered in one wave and scattered in the next. */
+static bool straddles(const trial *t) {
+  const muon_route *route = &t->sharded->optimizer->engine->plan.matrices;
+  bool own = false, any = false, *all = rig_allocate(t->rig->trainers, sizeof *all);
+  for (int side = 0; side < 2; side++) {
+    for (int64_t i = 0; i < route->segment_count[side]; i++) {
+      const int32_t *rounds = route->segments[side][i].timing.transfer;
+      own |= rounds[MUON_GATHER] != rounds[MUON_SCATTER];
+    }
+  }
+  OK(muon_world_allgather(t->rig->world, &own, sizeof own, all));
+  for (int32_t rank = 0; rank < t->rig->trainers; rank++) any |= all[rank];
+  free(all);
+  return any;
+}
+
+/* With a `profile`, takes steps only if some matrix straddles. Returns whether it took them. */
+static bool run_trial(const test_rig *rig, muon_world *alone, int32_t number, const char *profile) {
+  const uint64_t seed =
+      1000000 * (uint64_t)(100 * rig->trainers + rig->services) + (uint64_t)number;
+  snprintf(rig_context, sizeof rig_context, "seed %lu, rank %d", seed, rig->rank);
   trial t = {.rig = rig, .random = seed, .sharded = model_create(rig), .whole = model_create(rig)};
   muon_config *config = &t.sharded->config;
   config->seed = seed;
@@ -437,6 +458,7 @@ static void run_trial(const test_rig *rig, muon_world *alone, uint64_t seed) {
   config->max_grad_norm = draw(&t, 2) ? 0 : 1e9;
   t.whole->config = *config;
   t.whole->world = alone;
+  config->profile_path = profile;
   t.count = 1 + (int32_t)draw(&t, MOST_PARAMETERS);
   for (int32_t i = 0; i < t.count; i++) {
     drawn *d = &t.parameters[i];
@@ -446,8 +468,9 @@ static void run_trial(const test_rig *rig, muon_world *alone, uint64_t seed) {
     register_parameter(&t, d);
   }
   start_sharded(&t, model_start);
+  const bool runs = !profile || straddles(&t);
   OK(model_start(t.whole));
-  for (int step = 0; step < STEPS; step++) {
+  for (int step = 0; runs && step < STEPS; step++) {
     if (step == 2 && draw(&t, 2)) change_optimizer(&t);
     if (step == 1 && draw(&t, 2)) save_and_load(&t);
     if (step > 0 && draw(&t, 3) == 0) plan_again(&t);
@@ -458,17 +481,40 @@ static void run_trial(const test_rig *rig, muon_world *alone, uint64_t seed) {
   }
   model_destroy(t.sharded);
   model_destroy(t.whole);
+  return runs;
 }
 
 static void any_layout_gives_the_result_of_one_rank(const test_rig *rig) {
   muon_world *alone = NULL;
   OK(muon_world_create_linked(NULL, NULL, &alone));
-  for (int32_t i = 0; i < rig->trials; i++) {
-    const uint64_t seed = 1000000 * (uint64_t)(100 * rig->trainers + rig->services) + (uint64_t)i;
-    snprintf(rig_context, sizeof rig_context, "seed %lu, rank %d", seed, rig->rank);
-    run_trial(rig, alone, seed);
+  for (int32_t i = 0; i < rig->trials; i++) run_trial(rig, alone, i, NULL);
+  OK(muon_world_destroy(alone));
+}
+
+/* A GPU's costs, which the checking device accepts too, slowed down for matrices this small. */
+static void write_profile(const char *path) {
+  FILE *file = fopen(path, "w");
+  EXPECT(file, "cannot write %s", path);
+  fputs("{\"device\": \"cuda\", \"half_flops_per_second\": 1e8, \"full_flops_per_second\": 1e8, "
+        "\"node_bytes_per_second\": 1e6}",
+        file);
+  EXPECT(fclose(file) == 0, "cannot write %s", path);
+}
+
+static void matrices_that_straddle_waves_give_the_result_of_one_rank(const test_rig *rig) {
+  muon_world *alone = NULL;
+  OK(muon_world_create_linked(NULL, NULL, &alone));
+  const folder profiles = folder_create(rig);
+  char path[64];
+  snprintf(path, sizeof path, "%s/%d.json", profiles.path, rig->rank);
+  write_profile(path);
+  for (int32_t i = 0, found = 0; 2 * found < rig->trials; i++) {
+    EXPECT(i < 500 * (found + 1), "only %d of %d plans let a matrix straddle", found, i);
+    found += run_trial(rig, alone, i, path);
   }
+  folder_destroy(rig, &profiles);
   OK(muon_world_destroy(alone));
 }
 
 const test property_tests[] = {TEST(any_layout_gives_the_result_of_one_rank, 1), {0}};
+const test wave_tests[] = {TEST(matrices_that_straddle_waves_give_the_result_of_one_rank, 2), {0}};

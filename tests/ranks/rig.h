@@ -27,7 +27,7 @@ typedef struct test {
 
 /* Each list ends with an empty entry. */
 extern const test holder_tests[], replan_tests[], case_tests[], error_tests[], option_tests[],
-    property_tests[], rule_tests[], large_tests[], qk_clip_tests[];
+    property_tests[], rule_tests[], large_tests[], qk_clip_tests[], wave_tests[];
 
 /* What a failure prints beside its own message, such as the seed. */
 extern _Thread_local char rig_context[256];

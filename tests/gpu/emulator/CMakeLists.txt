@@ -71,6 +71,7 @@ endforeach()
 add_emulated_test(steps 1 ${prefix}/bin/test-gpu --jobs 1 --filter steps/*)
 add_emulated_test(startup 1 ${prefix}/bin/test-startup --jobs 1)
 add_emulated_test(holders 0 ${PROJECT_SOURCE_DIR}/launch/local-mpirun -n 2 ${prefix}/bin/test-ranks --device cuda holders replan qk-clip rules)
+add_emulated_test(waves 0 ${PROJECT_SOURCE_DIR}/launch/local-mpirun -n 3 ${prefix}/bin/test-ranks --device cuda --trials 6 waves)
 add_emulated_test(cpu-service 0 ${PROJECT_SOURCE_DIR}/launch/local-mpirun -n 3 ${prefix}/bin/test-ranks --device cuda --services 1 --cpu-service options)
 add_emulated_test(gpu-check 0 tests/gpu/rehearsal ${prefix}/bin)
 

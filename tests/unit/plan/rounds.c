@@ -41,11 +41,11 @@ Test(rounds, local_matrices_hide_both_transfers_of_a_sharded_one) {
     cr_expect_gt(plan.costs[rank].wire_seconds, seconds / 10);
     cr_expect_lt(plan.simulation.ranks[rank].wait_seconds, seconds / 100);
   }
-  const int32_t *rounds = plan.simulation.matrix_rounds;
+  const muon_timing *rounds = plan.simulation.timings;
   int32_t before = 0, after = 0;
   for (int32_t m = 0; m < 160; m++) {
-    before += rounds[m] < rounds[160];
-    after += rounds[m] > rounds[160];
+    before += rounds[m].compute < rounds[160].compute;
+    after += rounds[m].compute > rounds[160].compute;
   }
   cr_expect(before > 0 && after > 0);
 }
@@ -107,13 +107,32 @@ Test(rounds, updates_travel_while_a_large_matrix_is_computed) {
   cluster_add(&c, 1, 7168, 16384, 1, 16, 0, 16);
   cluster_add(&c, SHARDED - 1, 1536, 24576, 1, 16, 0, 16);
   simulate();
-  const int32_t *rounds = plan.simulation.matrix_rounds, large = rounds[EXPERTS];
+  const muon_timing *rounds = plan.simulation.timings;
+  const int32_t large = rounds[EXPERTS].compute;
   int32_t before = 0, after = 0;
   for (int32_t m = 0; m < EXPERTS; m++) {
-    before += rounds[m] < large;
-    after += rounds[m] > large;
+    before += rounds[m].compute < large;
+    after += rounds[m].compute > large;
   }
   cr_expect(before > 0 && after > 0, "%d before, %d after", before, after);
-  for (int32_t m = EXPERTS; m < EXPERTS + SHARDED; m++)
-    cr_expect_geq(rounds[m], large, "the first updates wait for the gather of matrix %d", m);
+}
+
+/* FSDP cuts through all matrices, and the large one's trip alone takes most of the step. */
+Test(rounds, a_large_matrix_is_gathered_first_and_scattered_last) {
+  enum { EXPERTS = 192 };
+  cluster_start(&c, 24, 0, 1);
+  cluster_add(&c, EXPERTS, EXPERT, 1, 24, 0, 24);
+  cluster_hold_momentum(&c);
+  cluster_add(&c, 1, 7168, 18432, 1, 24, 0, 24);
+  cluster_hold_momentum(&c);
+  const double seconds = simulate();
+  cr_expect_leq(seconds, 1.05 * plan.simulation.bound_seconds);
+  const muon_timing *timings = plan.simulation.timings, large = timings[EXPERTS];
+  int32_t hidden = 0;
+  for (int32_t m = 0; m < EXPERTS; m++) {
+    cr_assert_geq(timings[m].transfer[MUON_GATHER], large.transfer[MUON_GATHER]);
+    cr_assert_leq(timings[m].transfer[MUON_SCATTER], large.transfer[MUON_SCATTER]);
+    hidden += timings[m].transfer[MUON_SCATTER] < large.compute;
+  }
+  cr_expect_gt(hidden, EXPERTS / 4);
 }
