@@ -292,9 +292,10 @@ static muon_status compare_modes(request *r, muon_mode chosen) {
 /* Once a step, the service returns the last updates, gathers and computes, one after another. It
  * keeps up if its transfers fit in the backward pass, and all of that in a trainer's step. */
 static void judge_hosts(const muon_summary *service, muon_host_service *host) {
-  host->least_pass_seconds =
-      fmax(service->early_seconds / BACKWARD_SHARE,
-           service->seconds - service->trainer_seconds + service->early_seconds);
+  const double transfers = service->early_seconds / BACKWARD_SHARE;
+  const double all = service->seconds - service->trainer_seconds + service->early_seconds;
+  host->least_pass_seconds = fmax(transfers, all);
+  host->transfers_limit = transfers > all;
   const double pass = host->pass_seconds > 0 ? host->pass_seconds : host->least_pass_seconds;
   const double hidden = fmin(service->early_seconds, BACKWARD_SHARE * pass);
   host->exposed_seconds = fmax(service->trainer_seconds - hidden, service->seconds - pass);

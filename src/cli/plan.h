@@ -47,6 +47,7 @@ typedef struct muon_host_service {
   double pass_seconds; /* of the trainers' forward and backward pass; 0: not given */
   /* The verdict: */
   double least_pass_seconds; /* at which the service keeps up */
+  bool transfers_limit;      /* they set that time by themselves, without the arithmetic */
   double exposed_seconds;    /* that a step adds to the pass */
 } muon_host_service;
 

@@ -130,7 +130,15 @@ static void print_hosts(const muon_prediction *f) {
   printf("\nThe service keeps up with a pass of %s or more", SECONDS(host->least_pass_seconds));
   if (host->pass_seconds > 0)
     printf(", so it %s with %s", keeps_up(host) ? "does" : "does not", SECONDS(host->pass_seconds));
-  puts(".");
+  if (host->transfers_limit) {
+    printf(".\nThe limit is the backward pass, which must hide %s of transfers. More cores would "
+           "not help.\n",
+           SECONDS(served->early_seconds));
+  } else {
+    printf(".\nThe limit is the step, which must hold the service's %s of arithmetic and %s of "
+           "transfers.\n",
+           SECONDS(served->work_seconds), SECONDS(served->wire_seconds));
+  }
   if (!f->modes[MUON_EMBEDDED].feasible) {
     puts("The trainers alone cannot hold the state.");
     return;
@@ -190,7 +198,8 @@ static json_t *hosts_json(const muon_prediction *f) {
   const muon_summary *served = &f->modes[MUON_SERVICE].summary;
   const bool compared = f->modes[MUON_EMBEDDED].feasible;
   return json_pack(
-      "{s:I, s:f, s:o, s:f, s:I, s:o, s:o}", "cores", (json_int_t)host->cores, "least_pass_seconds",
+      "{s:I, s:s, s:f, s:o, s:f, s:I, s:o, s:o}", "cores", (json_int_t)host->cores, "limit",
+      host->transfers_limit ? "backward_pass" : "step", "least_pass_seconds",
       host->least_pass_seconds, "keeps_up",
       host->pass_seconds > 0 ? json_boolean(keeps_up(host)) : json_null(), "exposed_seconds",
       host->exposed_seconds, "state_bytes", (json_int_t)served->state_bytes, "saved_seconds",

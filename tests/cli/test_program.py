@@ -51,6 +51,7 @@ def test_a_service_on_the_hosts_is_judged_by_its_cores_its_link_and_the_pass(she
     assert least / 3.01 < long["saved_seconds"] - short["saved_seconds"] < least / 1.99
     for slower in ("8", "64 --service-speed 0.5"):
         assert plan(slower)["hosts"]["least_pass_seconds"] > 1.3 * least
+    assert [plan(cores)["hosts"]["limit"] for cores in ("1", "1024")] == ["step", "backward_pass"]
     assert plan("64 --host-link 100MB")["hosts"]["exposed_seconds"] > 2 * usual["exposed_seconds"]
 
 
