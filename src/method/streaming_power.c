@@ -143,6 +143,12 @@ static muon_status seed_basis(const muon_frame *frame) {
                                             SEED_NOISE / sqrtf((float)frame->n));
 }
 
+/* That can still happen, and among few directions one such pair takes the error out of the band. It
+ * gets rarer with each iteration, and those of a small matrix cost little. */
+static int fresh_iterations(const muon_frame *frame) {
+  return frame->n <= MUON_SMALL_SIDE ? 2 * MOST_ITERATIONS : MOST_ITERATIONS;
+}
+
 /* Where Cholesky QR fails, a Householder QR takes the iteration. */
 static muon_status iterate_safely(const muon_frame *frame) {
   const muon_streaming_buffers *b = &frame->streaming;
@@ -171,9 +177,10 @@ static muon_status repair(const muon_frame *frame, int32_t flags) {
   MUON_TRY(muon_frame_take_flags(frame, &flags));
   const bool fresh = flags & MUON_FLAG_NO_BASIS;
   if (fresh) MUON_TRY(seed_basis(frame));
-  for (int done = 1; done <= MOST_ITERATIONS; done++) {
+  const int most = fresh ? fresh_iterations(frame) : MOST_ITERATIONS;
+  for (int done = 1; done <= most; done++) {
     MUON_TRY(iterate_safely(frame));
-    if (fresh && done < MOST_ITERATIONS) continue;
+    if (fresh && done < most) continue;
     MUON_TRY(form_q(frame));
     MUON_TRY(muon_frame_take_flags(frame, &flags));
     if (!flags) break;
@@ -190,7 +197,7 @@ static muon_status run(const muon_frame *frame) {
   MUON_TRY(muon_audited_gram(frame, b->gram));
   MUON_TRY(fresh ? seed_basis(frame)
                  : muon_combine(frame, b->basis, muon_times(1, frame->old_state)));
-  for (int i = 0; i < (fresh ? MOST_ITERATIONS : 1); i++) MUON_TRY(iterate(frame));
+  for (int i = 0; i < (fresh ? fresh_iterations(frame) : 1); i++) MUON_TRY(iterate(frame));
   MUON_TRY(form_q(frame));
   return conclude(frame);
 }

@@ -194,7 +194,7 @@ ON_EACH_DEVICE(a_search_over_small_matrices_stays_in_the_band) {
 }
 
 ON_HOST(cpu, a_search_over_tiny_matrices_stays_in_the_band) {
-  search(fixture_device(MUON_DEVICE_CPU, 1), tiny_matrix, 6, 200);
+  search(fixture_device(MUON_DEVICE_CPU, 1), tiny_matrix, 6, 600);
 }
 
 ON_EACH_DEVICE(a_search_over_large_matrices_stays_in_the_band) {
