@@ -19,6 +19,7 @@ from support import same, whole
 VOCABULARY = 37
 STEPS = 4
 RATE = 0.02
+DELAY = {"delay": True, "delay_after": 0}
 CLIP = 0.05  # far below the gradients' norm
 
 
@@ -42,10 +43,10 @@ def weights_of(model):
     return {name: whole(param).clone() for name, param in model.named_parameters()}
 
 
-def by_hand(batches):
+def by_hand(batches, **muon):
     """The weights after a plain loop on one process, with linear decay and clipping."""
     model, alone = tiny_model(), dist.new_subgroups(1)[0]
-    optimizer = muonshard.Muon(muonshard.param_groups(model), lr=RATE, process_group=alone)
+    optimizer = muonshard.Muon(muonshard.param_groups(model), lr=RATE, process_group=alone, **muon)
     scheduler = linear_decay(optimizer)
     for batch in batches:
         model(batch, labels=batch).loss.backward()
@@ -53,12 +54,13 @@ def by_hand(batches):
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
+    optimizer.step()  # applies a delayed update
     return weights_of(model)
 
 
-def assert_as_by_hand(weights):
+def assert_as_by_hand(weights, steps=STEPS, **muon):
     """Each step took four rows of tokens() in order: two ranks' two micro-batches."""
-    expected = by_hand(tokens(4 * STEPS).chunk(STEPS))
+    expected = by_hand(tokens(4 * STEPS).chunk(STEPS)[:steps], **muon)
     torch.testing.assert_close(weights, expected, atol=RATE / 20, rtol=0)
 
 

@@ -8,9 +8,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import muonshard
 from ranks import scratch
+from support import same
 
 from .common import (
     CLIP,
+    DELAY,
     RATE,
     STEPS,
     assert_as_by_hand,
@@ -61,7 +63,7 @@ def resumed(name, sharded_save=None, precision="32-true", clip=CLIP, **module):
     from lightning.pytorch.plugins import MixedPrecision
     from lightning.pytorch.strategies import ModelParallelStrategy
 
-    from muonshard.integrations.lightning import MuonEnvironment
+    from muonshard.integrations.lightning import MuonDelay, MuonEnvironment
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     fsdp = sharded_save is not None
@@ -83,7 +85,10 @@ def resumed(name, sharded_save=None, precision="32-true", clip=CLIP, **module):
             gradient_clip_val=clip,
             reload_dataloaders_every_n_epochs=1,
             use_distributed_sampler=False,
-            callbacks=[ModelCheckpoint(scratch(f"{name} {seed}"), "{epoch}", save_top_k=-1)],
+            callbacks=[
+                ModelCheckpoint(scratch(f"{name} {seed}"), "{epoch}", save_top_k=-1),
+                MuonDelay(),
+            ],
             logger=False,
             enable_progress_bar=False,
             enable_model_summary=False,
@@ -102,6 +107,13 @@ def check_ddp_trains_as_a_plain_loop_and_resumes():
 
 def check_fsdp2_trains_as_a_plain_loop_and_resumes():
     assert_as_by_hand(resumed("lightning fsdp", sharded_save=True))
+
+
+def check_a_finished_run_and_its_last_checkpoint_have_the_delayed_update():
+    weights = resumed("lightning delay", sharded_save=False, **DELAY)
+    assert_as_by_hand(weights, **DELAY)
+    saved = torch.load(scratch("lightning delay 0/epoch=1.ckpt"), weights_only=False)["state_dict"]
+    same({name: saved[f"model.{name}"] for name in weights}, weights)
 
 
 def check_bf16_resumes():

@@ -12,6 +12,7 @@ from support import same
 
 from .common import (
     CLIP,
+    DELAY,
     RATE,
     STEPS,
     accelerate_on_cpu,
@@ -104,6 +105,34 @@ def check_mixed_precision_resumes():
         bf16=True,
         muon={"momentum_on": "owners", "delay": True, "delay_after": 0},
     )
+
+
+def check_a_finished_run_and_its_last_checkpoint_have_the_delayed_update():
+    from transformers import AutoModelForCausalLM
+
+    weights = resumed("trainer delay", muon=DELAY)
+    assert_as_by_hand(weights, **DELAY)
+    saved = AutoModelForCausalLM.from_pretrained(scratch("trainer delay 0/checkpoint-4"))
+    same(weights_of(saved), weights)
+
+
+def check_a_stopped_run_has_the_delayed_update_and_resumes_exactly():
+    from transformers import TrainerCallback
+
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = control.should_evaluate = state.global_step == 2
+
+    def run(name, *callbacks, resume=None):
+        with accelerate_on_cpu("SHARDED_STATE_DICT"):
+            trainer = trainer_for(name, tiny_model(), muon=DELAY)
+            for callback in callbacks:
+                trainer.add_callback(callback)
+            trainer.train(resume)
+            return weights_of(trainer.model)
+
+    assert_as_by_hand(run("stopped", Stop), steps=2, **DELAY)
+    same(run("continued", resume=str(scratch("stopped/checkpoint-2"))), run("unstopped"))
 
 
 def check_lora_resumes_and_leaves_the_base_as_it_is():

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, Trainer
 from .._binding.library import ArgumentError
 from .._optimizer import Muon
 from ..models import param_groups
+from ._last_step import apply_delayed_update
 
 
 class MuonTrainer(Trainer):  # type: ignore[misc]
@@ -58,11 +59,26 @@ class MuonTrainer(Trainer):  # type: ignore[misc]
         optimizer: torch.optim.Optimizer = self.optimizer
         return optimizer
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        """Without FSDP only one rank asks for the state, which may be on others."""
+    def _unwrapped_optimizer(self) -> Muon:
         muon = self.optimizer
         while not isinstance(muon, Muon):
             muon = muon.optimizer  # Accelerate's wrapper
+        return muon
+
+    def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
+        """A finished run's last evaluation and checkpoint are of the final weights."""
+        if self.state.global_step >= self.state.max_steps:
+            apply_delayed_update(self._unwrapped_optimizer(), self.model)
+        super()._maybe_log_save_evaluate(*arguments, **options)
+
+    def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
+        """A run that stops early has by now saved the waiting update, so it resumes exactly."""
+        apply_delayed_update(self._unwrapped_optimizer(), self.model)
+        return super()._finalize_training(*arguments, **options)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        """Without FSDP only one rank asks for the state, which may be on others."""
+        muon = self._unwrapped_optimizer()
         if not self.is_fsdp_enabled and not muon._state_is_local():
             muon.consolidate_state_dict()
         with self._adapters_sharded():
