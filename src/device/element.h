@@ -108,11 +108,17 @@ MUON_INLINE uint32_t muon_random(uint64_t key, int64_t index) {
 
 /* These round up in magnitude with a probability equal to the remainder. A finite value past the
  * type's range becomes its largest. */
-MUON_INLINE uint16_t muon_to_bf16_stochastic(float value, uint32_t random) {
+MUON_INLINE float muon_round_bf16_stochastic(float value, uint32_t random) {
   const uint32_t size = muon_bits(value) & 0x7FFFFFFFU;
-  const uint32_t rounded = (size + (random >> 16)) >> 16;
-  const uint32_t half = (rounded < 0x7F7FU ? rounded : 0x7F7FU) | ((muon_bits(value) >> 31) << 15);
-  return size < 0x7F800000U ? (uint16_t)half : muon_to_bf16(value);
+  const uint32_t rounded = size + (random >> 16);
+  const uint32_t finite = rounded < 0x7F7F0000U ? rounded : 0x7F7F0000U;
+  const uint32_t other = size > 0x7F800000U ? size | 0x400000U : size;
+  return muon_from_bits(((size < 0x7F800000U ? finite : other) & 0x7FFF0000U) |
+                        (muon_bits(value) & 0x80000000U));
+}
+
+MUON_INLINE uint16_t muon_to_bf16_stochastic(float value, uint32_t random) {
+  return (uint16_t)(muon_bits(muon_round_bf16_stochastic(value, random)) >> 16);
 }
 
 MUON_INLINE uint16_t muon_to_f16_stochastic(float value, uint32_t random) {

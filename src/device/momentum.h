@@ -95,7 +95,10 @@ MUON_INLINE float muon_input_scale(const muon_momentum_region *r) {
 MUON_INLINE float muon_advance_bf16(muon_momentum_rates k, float g, float momentum,
                                     uint32_t index) {
   const float exact = muon_momentum(momentum, g, k.beta, k.one_minus_beta);
-  return muon_from_bf16(muon_to_bf16_stochastic(exact, muon_random(k.key, index)));
+  /* Half the work of muon_random(), for which an index of 32 bits leaves room: the key chooses both
+   * where the hash's inputs start and how far apart they lie. */
+  const uint32_t random = muon_mix(index * ((uint32_t)(k.key >> 32) | 1U) + (uint32_t)k.key);
+  return muon_round_bf16_stochastic(exact, random);
 }
 
 /* Returns an element of x. Without `advance`, as for bf16, `*momentum` has been advanced already.

@@ -15,7 +15,7 @@
 #include "device/element.h"
 
 typedef struct muon_update_rules {
-  float *moments; /* NULL, or NorMuon's, one per line. The update is then fp16. */
+  float *moments; /* NULL, or NorMuon's, one per line. The update is then dense fp16. */
   float beta;
   float one_minus_beta;
   bool by_columns;

@@ -1,9 +1,10 @@
 """Measures what each rule adds to a step through Python, in interleaved runs.
 
-PYTHONPATH=src/python python tests/bench/rules.py [--device cuda]
+PYTHONPATH=src/python python tests/bench/rules.py [--seed N] [--dtype bfloat16] [--device cuda]
 """
 
 import argparse
+import random
 import sys
 from pathlib import Path
 
@@ -15,7 +16,7 @@ sys.path.append(str(Path(__file__).with_name("peers")))
 from timing import race
 
 MOST_SHARE = 0.1
-SHAPES = [(4, 768, 2048), (2, 2048, 1024), (1, 1408, 2048), (32, 128, 512)]
+SHAPES = [(4, 768, 2048), (2, 2048, 1024), (32, 128, 512), (64, 96, 96), (8, 2048, 96)]
 RULES = {
     "NorMuon, rows": {"normalize": "rows"},
     "NorMuon, long side": {"normalize": "long_side"},
@@ -26,8 +27,17 @@ RULES = {
 }
 
 
-def shares(shape, device, repeats):
-    weight = torch.nn.Parameter(torch.randn(shape, device=device))
+def drawn_shapes(seed):
+    """Stacks of about two million elements, mostly with short sides from 96 to 192."""
+    draw = random.Random(seed)
+    for least in (96, 96, 96, 192, 384):
+        short = round(least * 2 ** draw.random())
+        sides = draw.sample([short, round(short * 16 ** draw.random())], 2)
+        yield (max(2, 2 * round(2**20 / (sides[0] * sides[1]))), *sides)
+
+
+def shares(shape, dtype, device, repeats):
+    weight = torch.nn.Parameter(torch.randn(shape, dtype=dtype, device=device))
     weight.grad = torch.randn_like(weight)
     optimizers = {
         name: muonshard.Muon([weight], **rule) for name, rule in (RULES | {"": {}}).items()
@@ -43,9 +53,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=21)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--seed", type=int, help="draw other shapes")
     args = parser.parse_args()
-    columns = [shares(shape, args.device, args.repeats) for shape in SHAPES]
-    print(f"| Rule | {' | '.join('x'.join(map(str, shape)) for shape in SHAPES)} |")
+    shapes = SHAPES if args.seed is None else list(drawn_shapes(args.seed))
+    dtype = getattr(torch, args.dtype)
+    columns = [shares(shape, dtype, args.device, args.repeats) for shape in shapes]
+    print(f"| Rule | {' | '.join('x'.join(map(str, shape)) for shape in shapes)} |")
     for name in RULES:
         print(f"| {name} | {' | '.join(f'{column[name]:+.0%}' for column in columns)} |")
     missed = [name for name in RULES if any(column[name] > MOST_SHARE for column in columns)]

@@ -133,6 +133,17 @@ static inline void muon_rows_store(const muon_view *view, muon_rectangle run, co
     muon_run_store(view, run.row + i, run.col, run.cols, values + i * run.cols);
 }
 
+/* A caller's tensors lie in small pages, at whose ends the processor's prefetcher stops. So passes
+ * ask for the elements that lie this many further on. */
+#define MUON_AHEAD (INT64_C(3) * MUON_RUN)
+
+static inline void muon_run_fetch(const muon_view *view, int64_t row, int64_t col, int64_t count) {
+  if (!view->data || view->col_stride != 1) return;
+  const char *run = muon_view_at(view, row, col);
+  for (int64_t i = 0; i < count * muon_dtype_bytes(view->type); i += MUON_LINE_BYTES)
+    __builtin_prefetch(run + i, 0, 2);
+}
+
 /* A sum of squares whose order of additions is the same at every vector width. */
 #define MUON_LANES 32
 typedef struct muon_squares {
@@ -240,6 +251,35 @@ bool muon_thin_product_suits(const muon_product *product, const muon_epilogue *o
 muon_status muon_thin_product(const muon_work *work, const muon_product *product,
                               const muon_view *a, const muon_view *b, muon_epilogue *out);
 
+/* ---- halves.c ---- */
+
+/* Whether a worker has its kernels, and they can take the view as an update. */
+static inline bool muon_halves_suit(const muon_cpu *worker, const muon_view *update) {
+  return worker->has_kernels && update->data && update->type == MUON_F16 && update->col_stride == 1;
+}
+
+/* Whether they can also take the step of this blend. */
+static inline bool muon_halves_can_move(const muon_cpu *worker, const muon_region *move) {
+  return muon_halves_suit(worker, &move->from) && move->to.data && move->to.type == MUON_F32 &&
+         move->to.col_stride == 1 && move->to_scale != 0;
+}
+
+#ifdef __x86_64__
+/* Adds the squares of each of the area's rows, or columns, to its entry of `sums`. */
+void muon_halves_add_squares(const muon_view *update, muon_rectangle area, bool by_columns,
+                             float *sums);
+/* Blends an area, with the usual bits. Unless `factors` is NULL, it first scales each of the area's
+ * lines and rounds it to fp16. If `to` has no data, that result replaces `from`. */
+void muon_halves_move(const muon_region *region, muon_rectangle area, const float *factors,
+                      bool by_columns);
+/* Measures an area of an fp32 or bf16 weight, or of none, with the update as its second operand. */
+muon_tally muon_halves_measure(const muon_region *region, muon_rectangle area);
+#else /* no worker has kernels */
+#define muon_halves_add_squares(...) __builtin_unreachable()
+#define muon_halves_move(...) __builtin_unreachable()
+#define muon_halves_measure(...) (__builtin_unreachable(), (muon_tally){0})
+#endif
+
 /* ---- inverses.c ---- */
 
 /* Past this side, the recursion gains more from fixed point than it loses on its small products. */
@@ -291,9 +331,10 @@ muon_status muon_checking_correct(const muon_work *work, const muon_correction *
 
 /* ---- The operations ---- */
 
-/* Advances a run of a bf16 momentum, which is in floats here. Element i has `index` + i `step`. */
-void muon_cpu_advance_bf16(const muon_momentum_rates *rates, const float *gradient, int64_t index,
-                           int64_t step, int64_t count, float *momentum);
+/* Advances a run of the region's bf16 momentum, and stores it unless the stage only samples. Of the
+ * region's views it uses no other. Returns `advanced`, which gets the new values. */
+float *muon_cpu_advance_bf16(const muon_momentum_region *region, const float *gradient,
+                             muon_rectangle run, float *advanced);
 muon_status muon_cpu_momentum(muon_device *device, const muon_momentum_region *regions,
                               int64_t count);
 muon_status muon_cpu_blend(muon_device *device, const muon_region *regions, int64_t count);

@@ -14,18 +14,36 @@ typedef struct findings {
   uint32_t moving;
 } findings;
 
+/* `to` may be `from`. */
 MUON_VECTORIZED static void advance_bf16(muon_momentum_rates rates, const float *restrict gradient,
-                                         uint32_t index, uint32_t step, int64_t count,
-                                         float *restrict momentum) {
-#pragma omp simd
-  for (int32_t i = 0; i < (int32_t)count; i++)
-    momentum[i] = muon_advance_bf16(rates, rates.gradient_scale * gradient[i], momentum[i],
-                                    index + (uint32_t)i * step);
+                                         const uint16_t *from, uint32_t index, uint32_t step,
+                                         int64_t count, uint16_t *to, float *restrict advanced) {
+#pragma omp simd linear(index : step)
+  for (int32_t i = 0; i < (int32_t)count; i++) {
+    advanced[i] = muon_advance_bf16(rates, rates.gradient_scale * gradient[i],
+                                    muon_from_bf16(from[i]), index);
+    index += step;
+    to[i] = (uint16_t)(muon_bits(advanced[i]) >> 16);
+  }
 }
 
-void muon_cpu_advance_bf16(const muon_momentum_rates *rates, const float *gradient, int64_t index,
-                           int64_t step, int64_t count, float *momentum) {
-  advance_bf16(*rates, gradient, (uint32_t)index, (uint32_t)step, count, momentum);
+float *muon_cpu_advance_bf16(const muon_momentum_region *r, const float *gradient,
+                             muon_rectangle run, float *advanced) {
+  uint16_t halves[MUON_RUN];
+  const int64_t stride = r->momentum.col_stride;
+  const bool stores = r->stage == MUON_MOMENTUM_ADVANCE;
+  if (muon_is_one_line(&r->momentum, run) && r->index_row_stride == run.cols * r->index_col_stride)
+    run.cols *= run.rows, run.rows = 1;
+  for (int64_t row = 0; row < run.rows; row++) {
+    uint16_t *kept = muon_view_at(&r->momentum, run.row + row, run.col);
+    for (int64_t i = 0; stride != 1 && i < run.cols; i++) halves[i] = kept[i * stride];
+    advance_bf16(r->rates, gradient + row * run.cols, stride == 1 ? kept : halves,
+                 (uint32_t)muon_momentum_index(r, run.row + row, run.col),
+                 (uint32_t)r->index_col_stride, run.cols, stride == 1 && stores ? kept : halves,
+                 advanced + row * run.cols);
+    for (int64_t i = 0; stride != 1 && stores && i < run.cols; i++) kept[i * stride] = halves[i];
+  }
+  return advanced;
 }
 
 MUON_VECTORIZED static void form_run(muon_momentum_rates rates, bool advance, float scale,
@@ -59,14 +77,15 @@ static void visit_run(const muon_momentum_region *r, float scale, int64_t row, i
   if (r->stage == MUON_MOMENTUM_RECEIVE) {
     unscale(g, scale, count, x);
   } else {
-    float *momentum = (float *)muon_run_load(&r->momentum, row, col, count, buffers[2]);
-    if (samples) momentum = memmove(buffers[2], momentum, (size_t)count * sizeof *momentum);
     const bool advance = r->stage != MUON_MOMENTUM_RESCALE;
-    if (advance && r->rates.in_bf16)
-      muon_cpu_advance_bf16(&r->rates, g, muon_momentum_index(r, row, col), r->index_col_stride,
-                            count, momentum);
-    form_run(r->rates, advance && !r->rates.in_bf16, scale, g, momentum, count, x, found);
-    if (r->stage == MUON_MOMENTUM_ADVANCE) muon_run_store(&r->momentum, row, col, count, momentum);
+    const bool rounds = advance && r->rates.in_bf16;
+    float *momentum =
+        rounds ? muon_cpu_advance_bf16(r, g, (muon_rectangle){row, col, 1, count}, buffers[2])
+               : (float *)muon_run_load(&r->momentum, row, col, count, buffers[2]);
+    if (samples) momentum = memmove(buffers[2], momentum, (size_t)count * sizeof *momentum);
+    form_run(r->rates, advance && !rounds, scale, g, momentum, count, x, found);
+    if (r->stage == MUON_MOMENTUM_ADVANCE && !rounds)
+      muon_run_store(&r->momentum, row, col, count, momentum);
   }
   if (stores) muon_run_store(&r->x, row, col, count, x);
 }

@@ -27,14 +27,11 @@ typedef struct pass {
   muon_factor factor;
 } pass;
 
-/* Returns whether any g is not zero. `index` is the first element's in the matrix. */
+/* Returns whether any g is not zero. */
 MUON_VECTORIZED static bool form(const muon_job *job, const float *restrict gradient,
-                                 float *restrict momentum, bool advance, int64_t index,
-                                 int64_t count, float *restrict x) {
+                                 float *restrict momentum, bool advance, int64_t count,
+                                 float *restrict x) {
   const muon_momentum_rates rates = muon_job_rates(job);
-  if (momentum && advance && rates.in_bf16)
-    muon_cpu_advance_bf16(&rates, gradient, index, 1, count, momentum);
-  advance &= !rates.in_bf16;
   uint32_t any = 0;
   for (int64_t i = 0; i < count; i++) {
     const float g = rates.gradient_scale * gradient[i];
@@ -52,11 +49,12 @@ MUON_VECTORIZED static void scale(float *x, int64_t rows, int64_t cols, int64_t 
   }
 }
 
-/* Gradients and momenta lie in small pages, at whose ends the processor's prefetcher stops. */
-static void fetch_ahead(const float *run, const float *buffer, int64_t count) {
-  enum { AHEAD = 3 * MUON_RUN, LINE = MUON_LINE_BYTES / sizeof(float) };
-  for (int64_t i = 0; run && run != buffer && i < count; i += LINE)
-    __builtin_prefetch(run + AHEAD + i, 0, 2);
+static float *advance_in_bf16(const pass *p, const float *gradient, muon_rectangle run,
+                              float *advanced) {
+  const muon_momentum_region region = {MUON_MOMENTUM_ADVANCE, muon_job_rates(p->job),
+                                       .momentum = muon_job_momentum(p->job, p->cols),
+                                       .index_row_stride = p->cols, .index_col_stride = 1};
+  return muon_cpu_advance_bf16(&region, gradient, run, advanced);
 }
 
 /* Returns whether any g is not zero. `squares` are those of x, and then of the gradient. */
@@ -68,16 +66,19 @@ static bool visit_run(const pass *p, muon_rectangle run, muon_squares squares[2]
   const int64_t count = run.rows * run.cols;
   const float *gradient =
       job->gradient.data ? muon_rows_load(&job->gradient, run, buffers[0]) : zeros;
-  float *momentum = kept.data ? (float *)muon_rows_load(&kept, run, buffers[1]) : NULL;
-  if (!p->storing) {
-    fetch_ahead(gradient, buffers[0], count);
-    fetch_ahead(momentum, buffers[1], count);
-  }
+  if (!p->storing && muon_is_one_line(&job->gradient, run))
+    muon_run_fetch(&job->gradient, run.row, run.col + MUON_AHEAD, count);
+  if (!p->storing && muon_is_one_line(&kept, run))
+    muon_run_fetch(&kept, run.row, run.col + MUON_AHEAD, count);
+  const bool rounds = kept.data && p->advance && kept.type == MUON_BF16;
+  const bool advance = p->advance && !rounds;
+  float *momentum = rounds      ? advance_in_bf16(p, gradient, run, buffers[1])
+                    : kept.data ? (float *)muon_rows_load(&kept, run, buffers[1])
+                                : NULL;
   float *x = muon_is_one_line(&p->x, run) ? muon_run_target(&p->x, run.row, run.col, buffers[2])
                                           : buffers[2];
-  const bool active =
-      form(job, gradient, momentum, p->advance, run.row * p->cols + run.col, count, x);
-  if (momentum == buffers[1] && p->advance) muon_rows_store(&kept, run, momentum);
+  const bool active = form(job, gradient, momentum, advance, count, x);
+  if (momentum == buffers[1] && advance) muon_rows_store(&kept, run, momentum);
   if (p->storing) {
     scale(x, 1, count, count, p->factor);
   } else {

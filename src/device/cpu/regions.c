@@ -97,9 +97,12 @@ static void blend_run(const muon_region *r, int64_t row, int64_t col, int64_t co
 }
 
 static muon_status blend_part(muon_cpu *worker, int64_t index, void *context) {
-  (void)worker;
   const part *p = (part *)context + index;
   const muon_region r = tidy(p->region);
+  if (muon_halves_can_move(worker, &r)) {
+    muon_halves_move(&r, p->area, NULL, false);
+    return MUON_OK;
+  }
   const int64_t end = p->area.col + p->area.cols;
   for (int64_t row = p->area.row; row < p->area.row + p->area.rows; row++) {
     for (int64_t col = p->area.col; col < end; col += MUON_RUN) {
@@ -142,12 +145,16 @@ MUON_VECTORIZED static void add_pairs(const float *restrict from, const float *r
 }
 
 static muon_status measure_part(muon_cpu *worker, int64_t index, void *context) {
-  (void)worker;
   static const float zeros[MUON_RUN];
   _Alignas(64) float buffer[MUON_RUN];
   _Alignas(64) float second[MUON_RUN];
   part *p = (part *)context + index;
   const muon_region r = tidy(p->region);
+  const bool suits = !r.from.data || (r.from.type != MUON_F16 && r.from.col_stride == 1);
+  if (muon_halves_suit(worker, &r.to) && suits && !r.keyed) {
+    p->tally = muon_halves_measure(&r, p->area);
+    return MUON_OK;
+  }
   const int64_t end = p->area.col + p->area.cols;
   muon_squares squares = {0};
   muon_tally tally = {0};

@@ -6,10 +6,28 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 #define HAS_F16 __builtin_cpu_supports("avx2") /* which came after F16C */
+#define HAS_WIDE_F16 __builtin_cpu_supports("avx512f")
+
+__attribute__((target("avx512f"))) static int64_t widen_sixteens(const uint16_t *from,
+                                                                 int64_t count, float *to) {
+  int64_t i = 0;
+  for (; i + 16 <= count; i += 16)
+    _mm512_storeu_ps(to + i, _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(from + i))));
+  return i;
+}
+
+__attribute__((target("avx512f"))) static int64_t narrow_sixteens(const float *from, int64_t count,
+                                                                  uint16_t *to) {
+  int64_t i = 0;
+  for (; i + 16 <= count; i += 16)
+    _mm256_storeu_si256((__m256i *)(to + i),
+                        _mm512_cvtps_ph(_mm512_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));
+  return i;
+}
 
 __attribute__((target("f16c"))) static int64_t widen_f16(const uint16_t *from, int64_t count,
                                                          float *to) {
-  int64_t i = 0;
+  int64_t i = HAS_WIDE_F16 ? widen_sixteens(from, count, to) : 0;
   for (; i + 8 <= count; i += 8) {
     _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from + i))));
   }
@@ -18,7 +36,7 @@ __attribute__((target("f16c"))) static int64_t widen_f16(const uint16_t *from, i
 
 __attribute__((target("f16c"))) static int64_t narrow_f16(const float *from, int64_t count,
                                                           uint16_t *to) {
-  int64_t i = 0;
+  int64_t i = HAS_WIDE_F16 ? narrow_sixteens(from, count, to) : 0;
   for (; i + 8 <= count; i += 8) {
     _mm_storeu_si128((__m128i *)(to + i),
                      _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));

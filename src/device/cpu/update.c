@@ -5,7 +5,6 @@
 
 #define MAX_BANDS 256
 #define BAND_ELEMENTS 32768
-#define LANES 16
 
 typedef struct pass {
   const muon_job *job;
@@ -13,28 +12,16 @@ typedef struct pass {
   int64_t cols;
   int64_t band_lines;
   float restoring;
+  muon_region move; /* of the update; to the weight if scaling takes the step too, else to NULL */
   muon_line_sums sums[MAX_BANDS];
 } pass;
 
-/* Adds each row's squares to its entry of `sums`, in the same order at every vector width. */
 MUON_VECTORIZED static void add_row_squares(const float *restrict values, int64_t rows,
                                             int64_t cols, float *restrict sums) {
-  typedef float sixteen __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-  typedef float four __attribute__((vector_size(16), may_alias));
   for (int64_t row = 0; row < rows; row++, values += cols) {
-    sixteen even = {0}, odd = {0};
-    const sixteen *at = (const sixteen *)values;
-    int64_t left = cols;
-    for (; left >= INT64_C(2) * LANES; left -= INT64_C(2) * LANES, at += 2) {
-      even += at[0] * at[0];
-      odd += at[1] * at[1];
-    }
-    if (left >= LANES) even += *at * *at;
-    even += odd;
-    const four *quarters = (const four *)&even;
-    const four last = (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
-    float sum = (last[0] + last[2]) + (last[1] + last[3]);
-    for (int64_t i = cols - cols % LANES; i < cols; i++) sum += values[i] * values[i];
+    float sum = 0;
+#pragma omp simd simdlen(16) reduction(+ : sum)
+    for (int64_t i = 0; i < cols; i++) sum += values[i] * values[i];
     sums[row] += sum;
   }
 }
@@ -79,12 +66,18 @@ MUON_VECTORIZED static void scale_lines(float *restrict values, int64_t rows, in
 
 /* Goes through up to MUON_RUN lines. It scales them by `each` of their entries, or else adds their
  * squares to those. */
-static void visit_lines(const pass *p, int64_t first, int64_t count, bool scales, float *each) {
+static void visit_lines(const muon_cpu *worker, const pass *p, int64_t first, int64_t count,
+                        bool scales, float *each) {
   _Alignas(64) float values[MUON_RUN];
   const muon_view *update = &p->job->update;
   const bool by_columns = p->job->rules.by_columns;
   const muon_rectangle area = by_columns ? (muon_rectangle){0, first, p->rows, count}
                                          : (muon_rectangle){first, 0, count, p->cols};
+  if (muon_halves_suit(worker, update)) {
+    if (scales) muon_halves_move(&p->move, area, each, by_columns);
+    if (!scales) muon_halves_add_squares(update, area, by_columns, each);
+    return;
+  }
   const int64_t run_rows = muon_max(MUON_RUN / area.cols, 1);
   for (int64_t row = 0; row < area.rows; row += run_rows) {
     for (int64_t col = 0; col < area.cols; col += MUON_RUN) {
@@ -106,7 +99,6 @@ static void visit_lines(const pass *p, int64_t first, int64_t count, bool scales
 static int64_t count_lines(const pass *p) { return p->job->rules.by_columns ? p->cols : p->rows; }
 
 static muon_status advance_band(muon_cpu *worker, int64_t band, void *context) {
-  (void)worker;
   pass *p = context;
   const muon_update_rules *rules = &p->job->rules;
   const float length = (float)(rules->by_columns ? p->rows : p->cols);
@@ -115,7 +107,7 @@ static muon_status advance_band(muon_cpu *worker, int64_t band, void *context) {
   for (int64_t line = band * p->band_lines; line < end; line += MUON_RUN) {
     _Alignas(64) float squares[MUON_RUN] = {0};
     const int64_t count = muon_min(MUON_RUN, end - line);
-    visit_lines(p, line, count, false, squares);
+    visit_lines(worker, p, line, count, false, squares);
     advance_lines(*rules, squares, count, length, rules->moments + line, &sums);
   }
   p->sums[band] = sums;
@@ -123,20 +115,21 @@ static muon_status advance_band(muon_cpu *worker, int64_t band, void *context) {
 }
 
 static muon_status scale_band(muon_cpu *worker, int64_t band, void *context) {
-  (void)worker;
   const pass *p = context;
   const int64_t end = muon_min(count_lines(p), (band + 1) * p->band_lines);
   for (int64_t line = band * p->band_lines; line < end; line += MUON_RUN) {
     _Alignas(64) float factors[MUON_RUN];
     const int64_t count = muon_min(MUON_RUN, end - line);
     find_factors(p->job->rules.moments + line, count, p->restoring, factors);
-    visit_lines(p, line, count, true, factors);
+    visit_lines(worker, p, line, count, true, factors);
   }
   return MUON_OK;
 }
 
-static muon_status normalize(muon_device *device, const muon_job *job, int64_t rows, int64_t cols) {
+static muon_status normalize(muon_device *device, const muon_job *job, muon_region move) {
+  const int64_t rows = move.rows, cols = move.cols;
   pass p;
+  p.move = move;
   p.job = job;
   p.rows = rows;
   p.cols = cols;
@@ -152,25 +145,32 @@ static muon_status normalize(muon_device *device, const muon_job *job, int64_t r
   }
   p.restoring = muon_restoring_factor(total);
   loop.body = scale_band;
+  loop.subnormals = true; /* as in a blend */
   return muon_cpu_for(device, &loop);
 }
 
 muon_status muon_cpu_apply_update(muon_device *device, const muon_job *job, int64_t rows,
                                   int64_t cols) {
-  if (job->rules.moments) MUON_TRY(normalize(device, job, rows, cols));
-  muon_weight_step step = {job->decay, job->rate};
-  muon_tally tally = {0};
-  if (muon_job_keeps_norm(job)) {
-    MUON_TRY(
-        muon_cpu_measure(device, &(muon_region){rows, cols, job->weight, job->update}, 1, &tally));
-    step = muon_ball_step(muon_ball_sums_of(&tally), sqrt(tally.squares), -job->rate);
-    if (job->update_squares) *job->update_squares = tally.projections[MUON_PAIR_SQUARES];
-  } else if (job->update_squares) {
-    MUON_TRY(muon_cpu_measure(device, &(muon_region){rows, cols, job->update}, 1, &tally));
-    *job->update_squares = tally.squares;
+  muon_region move = {
+      rows, cols, job->update, job->weight, job->rate, job->decay, .cautious = job->rules.cautious};
+  if (job->rules.moments) {
+    /* Scaling can move the weight at once, unless the sums below need the scaled update. */
+    const bool moves = muon_halves_can_move((muon_cpu *)device, &move) && !job->rules.hyperball &&
+                       !job->update_squares;
+    MUON_TRY(normalize(device, job, moves ? move : (muon_region){rows, cols, job->update}));
+    if (moves) return MUON_OK;
   }
-  const muon_region move = {
-      rows, cols, job->update, job->weight, step.rate, step.decay, .cautious = job->rules.cautious};
+  const bool keeps_norm = muon_job_keeps_norm(job);
+  const muon_region pair = {rows, cols, keeps_norm ? job->weight : (muon_view){0}, job->update};
+  muon_tally tally = {0};
+  if (keeps_norm || job->update_squares) MUON_TRY(muon_cpu_measure(device, &pair, 1, &tally));
+  if (job->update_squares) *job->update_squares = tally.projections[MUON_PAIR_SQUARES];
+  if (keeps_norm) {
+    const muon_weight_step step =
+        muon_ball_step(muon_ball_sums_of(&tally), sqrt(tally.squares), -job->rate);
+    move.from_scale = step.rate;
+    move.to_scale = step.decay;
+  }
   return job->weight.data ? muon_cpu_blend(device, &move, 1) : MUON_OK;
 }
 

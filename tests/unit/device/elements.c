@@ -1,5 +1,5 @@
 /* element.h against the definitions of the formats. The other files hold devices to element.h. */
-#include "device/element.h"
+#include "device/momentum.h"
 #include "support/fixture.h"
 
 #include <float.h>
@@ -53,6 +53,29 @@ Test(element, stochastic_rounding_is_unbiased_and_saturates) {
     }
     cr_expect(f->stochastic(FLT_MAX, UINT32_MAX) == f->infinity - 1);
     cr_expect(f->stochastic(INFINITY, 0) == f->infinity);
+  }
+}
+
+/* Halfway between two values, each element should round up in half of the steps, and agree with its
+ * neighbour and with its own last step in half of them. */
+Test(element, a_bf16_momentum_rounds_independently_in_each_element_and_step) {
+  enum { ELEMENTS = 64, STEPS = 4096 };
+  const float halfway = 1 + 0x1p-8F;
+  for (uint32_t index = 0; index < ELEMENTS; index++) {
+    int ups = 0, like_neighbour = 0, like_last = 0;
+    bool last = false;
+    for (int step = 0; step < STEPS; step++) {
+      const uint64_t key = (uint64_t)muon_random(1, step) << 32 | muon_random(1, STEPS + step);
+      const muon_momentum_rates rates = {.one_minus_beta = 1, .key = key};
+      const bool up = muon_advance_bf16(rates, halfway, 0, index) > 1;
+      ups += up;
+      like_neighbour += up == (muon_advance_bf16(rates, halfway, 0, index + 1) > 1);
+      like_last += up == last;
+      last = up;
+    }
+    const int counts[] = {ups, like_neighbour, like_last};
+    for (int i = 0; i < 3; i++)
+      cr_expect(fabs(counts[i] / (double)STEPS - 0.5) < 0.035, "count %d of element %u", i, index);
   }
 }
 

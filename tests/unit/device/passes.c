@@ -1,4 +1,4 @@
-/* prepare, the factorizations and streaming_power's column passes. */
+/* prepare, the factorizations, streaming_power's column passes and the rules. */
 #include "device/element.h"
 #include "stacks.h"
 
@@ -266,4 +266,80 @@ ON_EACH_DEVICE(weigh_scales_columns_by_their_gains) {
   cr_expect(matrix_distance(stack_read(device, &found, 1), values) < 1e-6);
   cr_expect(matrix_distance(stack_read(device, &gv, 1),
                             matrix_compose(basis, &AT(values, 2, 0), unit)) < 1e-4);
+}
+
+/* ---- apply_updates ---- */
+
+/* Advances the moments, and returns the normalized update. Its lines are rows. */
+static matrix normalized(matrix update, matrix moments) {
+  const matrix even = matrix_zeros(update.rows, update.cols);
+  for (int64_t row = 0; row < update.rows; row++) {
+    const double norm = matrix_norm((matrix){1, update.cols, &AT(update, row, 0)});
+    moments.data[row] = 0.75 * moments.data[row] + 0.25 * norm * norm / (double)update.cols;
+    for (int64_t col = 0; col < update.cols; col++)
+      AT(even, row, col) = AT(update, row, col) / (sqrt(moments.data[row]) + 1e-8);
+  }
+  return matrix_scaled(matrix_norm(update) / matrix_norm(even), even);
+}
+
+static matrix stepped(const muon_job *job, matrix weight, matrix update) {
+  if (job->rules.hyperball) {
+    const double radius = matrix_norm(weight);
+    const matrix moved = matrix_sum(1, weight, job->rate * radius / matrix_norm(update), update);
+    return matrix_scaled(radius / matrix_norm(moved), moved);
+  }
+  const matrix moved = matrix_scaled(job->rate, update);
+  for (int64_t i = 0; i < weight.rows * weight.cols; i++) {
+    const bool spared = job->rules.cautious && weight.data[i] * update.data[i] < 0;
+    moved.data[i] += (spared ? 1 : job->decay) * weight.data[i];
+  }
+  return moved;
+}
+
+/* `lines` is 0 without NorMuon, 1 for rows and 2 for columns. */
+static void check_rules(muon_device *device, int64_t rows, int64_t cols, int lines, muon_job job) {
+  const matrix weight = matrix_rounded(matrix_gaussian(rows, cols), MUON_F32);
+  matrix update = matrix_rounded(matrix_gaussian(rows, cols), MUON_F16);
+  const matrix moments = matrix_zeros(1, lines == 2 ? cols : rows);
+  for (int64_t i = 0; i < moments.cols; i++) moments.data[i] = (double)random_below(8);
+  const int64_t ld = cols + 3 * random_below(2);
+  job.update = (muon_view){device_memory(device, 2 * rows * cols), MUON_F16, cols, 1};
+  job.weight = (muon_view){device_memory(device, 4 * rows * ld), MUON_F32, ld, 1};
+  job.rules.moments = lines ? momentum_for(device, moments) : NULL;
+  job.rules.by_columns = lines == 2;
+  job.update_squares = random_below(2) ? device_memory(device, sizeof(double)) : NULL;
+  matrix_write(device, update, job.update.data, MUON_F16, cols);
+  matrix_write(device, weight, job.weight.data, MUON_F32, ld);
+  const int64_t spare_bytes = 4 * muon_round_up(rows + cols, 8);
+  const muon_work work = {device, 1, &job, .spare = device_memory(device, spare_bytes),
+                          .spare_bytes = spare_bytes};
+  OK(device->table->algebra->apply_updates(&work, rows, cols));
+
+  if (lines == 1) update = normalized(update, moments);
+  if (lines == 2) update = matrix_transposed(normalized(matrix_transposed(update), moments));
+  const matrix wanted = stepped(&job, weight, update);
+  const matrix got = matrix_read(device, rows, cols, job.weight.data, MUON_F32, ld);
+  const double rounding = lines ? roundoff(MUON_F16) : 0;
+  cr_expect(matrix_norm(matrix_sum(1, got, -1, wanted)) <=
+                1e-6 * matrix_norm(weight) + (1e-6 + rounding / 4) * matrix_norm(update),
+            "%ld x %ld with lines %d", rows, cols, lines);
+  if (lines)
+    cr_expect(matrix_distance(
+                  matrix_read(device, 1, moments.cols, job.rules.moments, MUON_F32, moments.cols),
+                  moments) < 1e-5);
+  if (!job.update_squares) return;
+  const double squares = *(double *)downloaded(device, job.update_squares, sizeof squares);
+  cr_expect(fabs(sqrt(squares) / matrix_norm(update) - 1) <= 1e-9 + rounding);
+}
+
+ON_EACH_DEVICE(the_rules_follow_their_formulas_on_any_shape) {
+  static const int64_t shapes[][2] = {{1, 1}, {9, 17}, {35, 1100}, {1100, 40}};
+  for (int seed = 0; seed < 36; seed++) {
+    random_seed(seed);
+    const muon_update_rules rules = {NULL, 0.75F, 0.25F, .cautious = seed / 12 == 1,
+                                     .hyperball = seed / 12 == 2};
+    check_rules(device, shapes[seed % 4][0], shapes[seed % 4][1], seed % 3,
+                (muon_job){.decay = 0.5F, .rate = -0.125F, .rules = rules});
+    fixture_release();
+  }
 }
