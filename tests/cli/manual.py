@@ -102,6 +102,7 @@ RULES = [
     Rule(".*book.txt", "cp README.md book.txt; {}", ("book.txt", "book.txt --steps 2"), quick=True),
     Rule(".*train_moe.py", "{} | grep 'step 20 loss'"),
     Rule("accelerate launch$", "{} --cpu --num_processes 1 train.py"),
+    Rule("scancel --batch --signal=USR1", by="cli/test_slurm.py"),
     # Installing and building.
     Rule(r"launch/wheel|pip install dist/muonshard-\*.whl", by="launch/installs"),
     Rule(r"conda install -c conda-forge|pip install git\+file://", by="launch/installs"),
