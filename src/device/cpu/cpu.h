@@ -283,7 +283,7 @@ muon_tally muon_halves_measure(const muon_region *region, muon_rectangle area);
 /* ---- inverses.c ---- */
 
 /* Past this side, the recursion gains more from fixed point than it loses on its small products. */
-#define MUON_INVERSES_SIDE INT64_C(160)
+#define MUON_INVERSES_SIDE INT64_C(208)
 
 /* Writes each row of q up to the end of its diagonal block of 16. Returns whether all pivots were
  * positive. */

@@ -9,8 +9,10 @@
 #include "device/cpu/avx512.h"
 
 /* Each pivot waits for the last, so this many shifts are factored together, and fill each other's
- * waits. */
+ * waits. Past TOGETHER_SIDE the waits matter less than the cache, which holds one tableau better.
+ */
 #define TOGETHER 3
+#define TOGETHER_SIDE 96
 
 /* If these were inlined, GCC would keep their constants in registers that the sums need. */
 #define APART MUON_AVX512 static __attribute__((noinline))
@@ -274,7 +276,7 @@ bool muon_inverses_sum_lower(const muon_cpu *worker, const muon_inverses *v, int
   bool definite = true;
   /* The largest term comes last, so that it is rounded once. */
   for (int left = v->count; left > 0; s = (summands){q, q, 1, 0}) {
-    s.count = left >= TOGETHER ? TOGETHER : 1;
+    s.count = left >= TOGETHER && g.n <= TOGETHER_SIDE ? TOGETHER : 1;
     left -= s.count;
     s.weights = v->weights + left;
     definite &= factor(worker, g, v->shifts + left, s.count);
