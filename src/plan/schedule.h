@@ -29,7 +29,6 @@ typedef struct muon_unit {
   /* If it starts a series (see muon_batch.unlisted), the units between it and the series' last.
    * They follow it both in `units` and in `order`. Otherwise 0. */
   int32_t unlisted;
-  int64_t wire_bytes; /* of the gradients that arrive for it */
 } muon_unit;
 
 /* Where a unit meets one replica of a shard. The owner lists those that it holds itself. */

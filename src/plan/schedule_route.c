@@ -83,15 +83,12 @@ static muon_status add_owned_shard(builder *b, muon_unit *unit, muon_segment seg
   const bool direct = !entry->averaged && nearest == rank &&
                       overlap == muon_area_elements(&unit->area) &&
                       is_rectangle(&entry->parameter, &unit->area);
-  const muon_dtype wire = muon_route_wire_type(b->route, unit->parameter, MUON_GATHER);
   for (int32_t h = 0; h < shard->holder_count; h++) {
     segment.peer = shard->holders[h].rank;
     segment.piece = shard->holders[h].piece;
     segment.source = !direct && (entry->averaged || segment.peer == nearest);
     segment.adds = entry->averaged && h > 0;
     if (segment.peer == rank && direct) unit->direct_piece = segment.piece;
-    if (segment.peer != rank && segment.source)
-      unit->wire_bytes += overlap * muon_dtype_bytes(wire);
     b->route->has_traffic |= segment.peer != rank;
     MUON_TRY(muon_bytes_append(&b->segments[MUON_OWNER], &segment, sizeof segment));
   }

@@ -310,6 +310,10 @@ static void run_step(simulator *s) {
 
 /* ---- The search ---- */
 
+static double busiest_link(const simulator *s) {
+  return s->waves.whole.seconds[MUON_GATHER] + s->waves.whole.seconds[MUON_SCATTER];
+}
+
 /* No order of the rounds beats a rank's own work with its transfers hidden as far as they can be,
  * nor the way of one matrix to its owner, through the method and back. */
 static void keep(const simulator *s, double seconds) {
@@ -332,9 +336,7 @@ static void keep(const simulator *s, double seconds) {
   s->best->bound_seconds = fmin(bound, seconds);
   s->best->rounds = s->busy_rounds;
   s->best->waves = s->waves.count;
-  const double *wire = s->waves.whole.seconds;
-  s->best->links_set_pace =
-      model->stall_seconds > 0 && 2 * (wire[MUON_GATHER] + wire[MUON_SCATTER]) > bound;
+  s->best->links_set_pace = model->stall_seconds > 0 && 2 * busiest_link(s) > bound;
 }
 
 static double slowest(const simulator *s) {
@@ -397,7 +399,8 @@ static muon_status climb(simulator *s, muon_wave_shape best, double shortest) {
   return MUON_OK;
 }
 
-/* Tries a few kinds of cut, and climbs from the best. If effort is left, also from the even one. */
+/* Tries a few kinds of cut: even; with a lead; straddling from the first wave, after a short lead,
+ * and after a full one. Climbs from the best and, if effort is left, from the even one. */
 static muon_status try_shapes(simulator *s, muon_wave_shape even) {
   static const variation kinds[] = {
       {1}, {0.85, 1, 1}, {0.9, -1, 0, true}, {0.35, 0, 1, true}, {1, 1, 1, true}};
@@ -423,8 +426,7 @@ static int32_t cut_by_memory(simulator *s) {
   const int32_t waves = s->round;
   fill(s, MUON_LOCAL, NULL);
   for (int32_t rank = 0; rank < s->ranks; rank++) {
-    const double linked =
-        s->costs[rank].wire_seconds > 0 ? s->waves.whole.seconds[0] + s->waves.whole.seconds[1] : 0;
+    const double linked = s->costs[rank].wire_seconds > 0 ? busiest_link(s) : 0;
     s->now[rank] = muon_larger(s->costs[rank].seconds, linked);
     s->busy[rank] = s->costs[rank].work_seconds + muon_fixed_seconds(&s->problem->fixed_work[rank]);
   }
