@@ -91,12 +91,12 @@ muon_status muon_setup_owners(muon_setup *setup, muon_device_kind device) {
   return status;
 }
 
-/* The payload is each matrix's muon_timing, and then whether any rank has traffic. */
+/* The payload is each matrix's muon_unit_timing, and then whether any rank has traffic. */
 muon_status muon_setup_rounds(muon_setup *setup) {
   const muon_route *route = &setup->plan->matrices;
   const int64_t count = route->layout->matrix_count;
-  MUON_TRY(muon_bytes_resize(&setup->payload, (count + 1) * (int64_t)sizeof(muon_timing)));
-  muon_timing *values = memset(setup->payload.data, 0, (size_t)setup->payload.size);
+  MUON_TRY(muon_bytes_resize(&setup->payload, (count + 1) * (int64_t)sizeof(muon_unit_timing)));
+  muon_unit_timing *values = memset(setup->payload.data, 0, (size_t)setup->payload.size);
   for (int64_t u = 0; u < route->unit_count; u++)
     values[route->units[u].matrix] = route->units[u].timing;
   values[count].compute = route->has_traffic || setup->plan->passive.has_traffic;
@@ -109,7 +109,7 @@ static int64_t slice_table_bytes(const muon_route *route) {
 
 muon_status muon_setup_slice_count(muon_setup *setup) {
   muon_route *routes[] = {&setup->plan->matrices, &setup->plan->passive};
-  const muon_timing *agreed = (const muon_timing *)setup->payload.data;
+  const muon_unit_timing *agreed = (const muon_unit_timing *)setup->payload.data;
   setup->has_traffic = agreed[setup->plan->layout.matrix_count].compute;
   MUON_TRY(muon_route_order(routes[0], agreed));
   setup->payload.size = 0;

@@ -41,7 +41,7 @@ typedef struct muon_queued {
   int32_t turn; /* of its class: owners begin with different ones, and so with different holders */
   int32_t matrix;
   int32_t wave; /* that gathers it, if it is exchanged */
-  muon_timing timing;
+  muon_unit_timing timing;
   bool direct; /* its gradient is used where it lies */
   int8_t queue;
 } muon_queued;

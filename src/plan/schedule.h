@@ -14,17 +14,17 @@ typedef enum muon_direction { MUON_GATHER, MUON_SCATTER } muon_direction;
 typedef enum muon_side { MUON_HOLDER, MUON_OWNER } muon_side;
 
 /* The rounds of a unit. */
-typedef struct muon_timing {
+typedef struct muon_unit_timing {
   int32_t compute;
   int32_t transfer[2]; /* by direction */
-} muon_timing;
+} muon_unit_timing;
 
 /* What this rank owns: a matrix, or a chunk of a passive gradient that it averages. */
 typedef struct muon_unit {
   muon_area area;
   int64_t matrix; /* -1 for a chunk */
   int32_t parameter;
-  muon_timing timing;
+  muon_unit_timing timing;
   int32_t direct_piece; /* the local piece whose gradient is used where it lies, or -1 */
   /* If it starts a series (see muon_batch.unlisted), the units between it and the series' last.
    * They follow it both in `units` and in `order`. Otherwise 0. */
@@ -39,7 +39,7 @@ typedef struct muon_segment {
   int32_t unit;   /* on the owner's side */
   int32_t piece;  /* on the holder */
   int32_t parameter;
-  muon_timing timing;
+  muon_unit_timing timing;
   int32_t peer;
   bool source; /* this replica's gradient is gathered */
   bool adds;   /* to the gradient of an earlier replica */
@@ -102,7 +102,7 @@ muon_status muon_route_matrices(const muon_route_args *args, const int32_t *owne
 muon_status muon_route_passive(const muon_route_args *args, int64_t round_elements,
                                muon_route *route);
 /* `timings` has every matrix's. */
-muon_status muon_route_order(muon_route *route, const muon_timing *timings);
+muon_status muon_route_order(muon_route *route, const muon_unit_timing *timings);
 void muon_route_destroy(muon_route *route);
 
 const muon_recipe *muon_unit_recipe(const muon_route *route, const muon_unit *unit);

@@ -248,7 +248,7 @@ static int by_round_recipe(const void *left, const void *right, void *context) {
 }
 
 static muon_status order_segments(muon_route *route, muon_direction d, muon_side side,
-                                  const muon_timing *timings) {
+                                  const muon_unit_timing *timings) {
   struct muon_moves *moves = &route->moves[d][side];
   const int64_t count = route->segment_count[side];
   moves->segments = muon_allocate(count, sizeof(const muon_segment *));
@@ -297,7 +297,7 @@ static void find_series(muon_route *route) {
   }
 }
 
-muon_status muon_route_order(muon_route *route, const muon_timing *timings) {
+muon_status muon_route_order(muon_route *route, const muon_unit_timing *timings) {
   for (int64_t m = 0; timings && m < route->layout->matrix_count; m++)
     route->rounds = (int32_t)muon_max(route->rounds, timings[m].transfer[MUON_SCATTER] + 1);
   MUON_NEW(route->slices, 2 * (int64_t)route->rounds);

@@ -168,7 +168,7 @@ static void take(simulator *s, muon_open_round *round, int queue, int32_t number
     if (round->seconds + (s->filling == SHORT_OF_THE_END ? added : 0) >= seconds ||
         !muon_round_add(&s->backlog, round, next))
       return;
-    next->timing = (muon_timing){number, {number, number}};
+    next->timing = (muon_unit_timing){number, {number, number}};
   }
 }
 
@@ -224,7 +224,8 @@ static void compute(simulator *s, int32_t index, int first_queue, int end_queue,
       while (muon_queues_have(queues, queue) && queues->next[queue]->wave == index) {
         muon_queued *matrix = queues->next[queue]++;
         muon_round_add(&s->backlog, &round, matrix); /* the peak has grown for it, so it fits */
-        matrix->timing = (muon_timing){s->round, {gathered, s->round + (s->round != gathered)}};
+        matrix->timing =
+            (muon_unit_timing){s->round, {gathered, s->round + (s->round != gathered)}};
         any = true;
       }
     }

@@ -21,7 +21,7 @@ typedef struct muon_simulation {
   int32_t waves;        /* rounds with transfers */
   bool links_set_pace;  /* and would stand still while a large matrix is computed */
   muon_rank_step *ranks;
-  muon_timing *timings; /* of each matrix */
+  muon_unit_timing *timings; /* of each matrix */
 } muon_simulation;
 
 /* `owners` and `costs` are the balancer's. */

@@ -41,7 +41,7 @@ Test(rounds, local_matrices_hide_both_transfers_of_a_sharded_one) {
     cr_expect_gt(plan.costs[rank].wire_seconds, seconds / 10);
     cr_expect_lt(plan.simulation.ranks[rank].wait_seconds, seconds / 100);
   }
-  const muon_timing *rounds = plan.simulation.timings;
+  const muon_unit_timing *rounds = plan.simulation.timings;
   int32_t before = 0, after = 0;
   for (int32_t m = 0; m < 160; m++) {
     before += rounds[m].compute < rounds[160].compute;
@@ -107,7 +107,7 @@ Test(rounds, updates_travel_while_a_large_matrix_is_computed) {
   cluster_add(&c, 1, 7168, 16384, 1, 16, 0, 16);
   cluster_add(&c, SHARDED - 1, 1536, 24576, 1, 16, 0, 16);
   simulate();
-  const muon_timing *rounds = plan.simulation.timings;
+  const muon_unit_timing *rounds = plan.simulation.timings;
   const int32_t large = rounds[EXPERTS].compute;
   int32_t before = 0, after = 0;
   for (int32_t m = 0; m < EXPERTS; m++) {
@@ -127,7 +127,7 @@ Test(rounds, a_large_matrix_is_gathered_first_and_scattered_last) {
   cluster_hold_momentum(&c);
   const double seconds = simulate();
   cr_expect_leq(seconds, 1.05 * plan.simulation.bound_seconds);
-  const muon_timing *timings = plan.simulation.timings, large = timings[EXPERTS];
+  const muon_unit_timing *timings = plan.simulation.timings, large = timings[EXPERTS];
   int32_t hidden = 0;
   for (int32_t m = 0; m < EXPERTS; m++) {
     cr_assert_geq(timings[m].transfer[MUON_GATHER], large.transfer[MUON_GATHER]);
