@@ -139,22 +139,21 @@ def planner():
 def waits():
     """Simulated step time over the bound without waits, for H100s on 512 to 4,096 ranks"""
     layouts = [
-        ("--pp 16 --ep 16", (512, 1024, 2048, 4096), 1.05),
-        ("--pp 16 --ep 64", (1024, 2048, 4096), 1.05),
-        ("--pp 8 --ep 64", (512, 1024, 2048), 1.05),
-        ("--pp 16 --ep 64 --fsdp 64", (2048, 4096), 1.05),
-        ("--pp 8 --ep 64", (4096,), 1.05),
-        ("--ep 64", (512, 4096), 1.05),
+        ("--pp 16 --ep 16", (512, 1024, 2048, 4096)),
+        ("--pp 16 --ep 64", (1024, 2048, 4096)),
+        ("--pp 8 --ep 64", (512, 1024, 2048, 4096)),
+        ("--pp 16 --ep 64 --fsdp 64", (2048, 4096)),
+        ("--ep 64", (512, 4096)),
     ]
     for model in ("kimi-k2", "deepseek-v3"):
-        for layout, counts, most in layouts:
+        for layout, counts in layouts:
             plans = [plan_of(f"{MODELS}/{model}.json --ranks {n} {layout}") for n in counts]
             ratios = [p["predicted_seconds"] / p["seconds_without_waits"] for p in plans]
             detail = ", ".join(
                 f"{p['trainers']}: {milliseconds(p['predicted_seconds'])} {ratio:.3f}"
                 for p, ratio in zip(plans, ratios, strict=True)
             )
-            report(f"{model} {layout}, the worst", max(ratios), None, most, "x", detail)
+            report(f"{model} {layout}, the worst", max(ratios), None, 1.05, "x", detail)
 
 
 def compare(name, arguments, trainers, services, launches=ROUNDS):
@@ -203,9 +202,11 @@ def simulation():
         ("one thin matrix on a service, so both sides wait", thin, 1, 1),
     ]
     with tempfile.TemporaryDirectory() as folder:
+        # A service computes while its trainer waits, so it has the profile of one core.
         launch(f"--write-profile {folder}/2.json --largest-side 1024", 2)
+        launch(f"--write-profile {folder}/1.json --profile {folder}/2.json --largest-side 1024", 1)
         for name, arguments, trainers, services in cases:
-            compare(name, f"{arguments} --profile {folder}/2.json", trainers, services)
+            compare(name, f"{arguments} --profile {folder}/{trainers}.json", trainers, services)
 
 
 def delay():
