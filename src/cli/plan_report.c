@@ -38,6 +38,9 @@ static void print_heading(const muon_prediction *f) {
     printf("\nHosts     a service rank on %ld cores of each, by %s; %s/s to each GPU",
            f->host.cores, f->host.profile_path ? f->host.profile_path : "the formula for cpu",
            BYTES(f->host.link_bytes_per_second));
+    if (s->mesh.fsdp == 1 && s->mesh.ranks > s->mesh.pp * s->mesh.ep && !s->common.partial)
+      printf("\nNote      this assumes early, which PyTorch's DDP rules out; use --gradients "
+             "partial or FSDP2");
   }
   printf("\n\nPredicted per step. Times and state are the worst rank's; bytes are all ranks'.\n");
 }

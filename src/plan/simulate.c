@@ -266,20 +266,22 @@ static void start_step(simulator *s) {
   s->posted[0] = s->posted[1] = s->finished[0] = s->finished[1] = (cursor){0};
 }
 
-/* What may travel during the backward pass: all gradients but the last, and before them delayed
- * updates (step/prefetch.h). Those still have to reach the GPU, and be applied. */
+/* What may travel during the backward pass: delayed updates (step/prefetch.h), which still have to
+ * reach the GPU and be applied, and then all gradients but one wave's. That is the mean wave, since
+ * a short last one does not make the first layer's gradients arrive sooner. */
 static void hand_over(simulator *s) {
   const muon_assign_args *args = &s->problem->args;
   const bool prefetches = args->delay && !args->mixed;
   if (prefetches) transfer(s, MUON_SCATTER, s->waves.count, s->waves.count);
-  transfer(s, MUON_GATHER, s->waves.count - 1, s->waves.count - 1);
+  memcpy(s->early, s->now, (size_t)s->problem->first_owner * sizeof *s->now);
+  transfer(s, MUON_GATHER, s->waves.count, s->waves.count);
   for (int32_t rank = 0; rank < s->problem->first_owner; rank++) {
-    s->early[rank] = s->now[rank] - s->waves.model.verdict_seconds - s->busy[rank];
+    const double last = (s->now[rank] - s->early[rank]) / (double)muon_max(s->waves.count, 1);
+    s->early[rank] = s->now[rank] - last - s->waves.model.verdict_seconds - s->busy[rank];
     if (prefetches && args->gpu_profile)
       s->early[rank] -=
           (double)s->costs[rank].traffic.bytes[MUON_SCATTER] / args->profile->host_bytes_per_second;
   }
-  transfer(s, MUON_GATHER, s->waves.count, s->waves.count);
 }
 
 /* The order of set_out() and run_rounds() in step/step.c. */
@@ -375,9 +377,9 @@ static muon_wave_shape vary(muon_wave_shape shape, variation by) {
 /* With the delay, no update is there to travel while a large matrix is computed. */
 static bool is_of_use(const simulator *s, const muon_wave_shape *shape) {
   const muon_assign_args *args = &s->problem->args;
-  return shape->parts >= (args->early ? EARLY_WAVES : 2) && shape->first_share < shape->parts &&
+  return shape->parts >= 2 && shape->first_share < shape->parts &&
          shape->lead <= (args->delay ? 0 : MOST_LEAD) &&
-         (!shape->straddles || (!args->delay && !args->early && s->waves.model.stall_seconds > 0));
+         (!shape->straddles || (!args->delay && s->waves.model.stall_seconds > 0));
 }
 
 /* Repeats each move for as long as it gains. `shortest` is the time of `best`. */
@@ -452,8 +454,9 @@ static muon_status search(simulator *s) {
     if (s->best->seconds < before) best = s->filling;
   }
   s->filling = best;
-  return try_shapes(
-      s, (muon_wave_shape){(int32_t)muon_max(s->waves.count, muon_max(shape.parts, 3)), 1});
+  /* A search would go by the service's time, and not by what is left for the trainers to wait. */
+  if (s->problem->args.early) return MUON_OK;
+  return try_shapes(s, (muon_wave_shape){(int32_t)muon_max(s->waves.count, 3), 1});
 }
 
 static muon_status prepare(simulator *s, const int32_t *owners, const muon_own_rank *own) {

@@ -52,7 +52,20 @@ def test_a_service_on_the_hosts_is_judged_by_its_cores_its_link_and_the_pass(she
     for slower in ("8", "64 --service-speed 0.5"):
         assert plan(slower)["hosts"]["least_pass_seconds"] > 1.3 * least
     assert [plan(cores)["hosts"]["limit"] for cores in ("1", "1024")] == ["step", "backward_pass"]
-    assert plan("64 --host-link 100MB")["hosts"]["exposed_seconds"] > 2 * usual["exposed_seconds"]
+    assert plan("64 --host-link 100MB/s")["hosts"]["exposed_seconds"] > 2 * usual["exposed_seconds"]
+
+
+def test_a_faster_host_service_adds_less_to_the_pass(shell):
+    plan = f"muonshard plan {KIMI} --layers 4 --ranks 128 --ep 64 --host-cores 80 --json"
+    reports = [shell.json(f"{plan} --service-speed {speed}") for speed in (1, 1.25, 2, 4)]
+    exposed = [report["hosts"]["exposed_seconds"] for report in reports]
+    assert exposed == sorted(exposed, reverse=True)
+
+
+def test_a_host_service_beside_ddp_is_said_to_need_partial_gradients(shell):
+    plan = "muonshard plan --shape 512x512 --ranks 8 --host-cores 8 --fsdp"
+    layouts = ("1", "1 --gradients partial", "8")
+    assert ["DDP rules out" in shell.output(f"{plan} {x}") for x in layouts] == [True, False, False]
 
 
 def test_a_folder_stands_for_its_config(shell):
@@ -93,6 +106,8 @@ def test_service_ranks_pay_only_when_they_can(shell):
         (f"plan {KIMI} --ranks 8 --pass-ms 900", "need --host-cores"),
         (f"plan {KIMI} --ranks 8 --host-cores 96 --service-ranks 1", "its own service ranks"),
         (f"plan {KIMI} --ranks 8 --host-cores 96 --host-link 25", "such as 25GB"),
+        (f"plan {KIMI} --ranks 8 --host-cores 96 --host-link 200Gb/s", "means bits"),
+        (f"plan {KIMI} --ranks 8 --workspace 8Gib", "means bits"),
         (f"plan {KIMI} --ranks 8 --workspace 1MiB", "too small for one matrix"),
         ("plan missing.json --ranks 8", "missing.json: No such file"),
         ("plan tests/data/momenta.safetensors --ranks 8", "momenta.safetensors: the file is"),
