@@ -13,9 +13,10 @@ MUON_UNROLLED __m512 load_halves(const uint16_t *from, __mmask16 used) {
 #define EACH_VECTOR(count, statement)                                                              \
   do {                                                                                             \
     int64_t at = 0;                                                                                \
-    for (const __mmask16 used = 0xFFFF; at + MUON_VECTOR <= (count); at += MUON_VECTOR) statement; \
+    for (const __mmask16 used = 0xFFFF; at + MUON_VECTOR <= (count); at += MUON_VECTOR)            \
+      (statement);                                                                                 \
     for (const __mmask16 used = muon_first_lanes((count)-at); at < (count); at = (count))          \
-      statement;                                                                                   \
+      (statement);                                                                                 \
   } while (0)
 
 /* The sums take turns, so that an addition does not wait for the one before it. */
