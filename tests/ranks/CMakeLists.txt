@@ -22,6 +22,8 @@ add_test(NAME ordered-embedded COMMAND test-ranks --threads 5 ${suites})
 add_test(NAME ordered-service COMMAND test-ranks --threads 6 --services 3 ${suites})
 add_test(NAME ordered-waves COMMAND test-ranks --threads 4 --device checking waves)
 add_test(NAME ordered-waves-service COMMAND test-ranks --threads 4 --services 2 --device checking waves)
+add_test(NAME unbuffered-staged COMMAND test-ranks --threads 3 --services 1 --device checking
+                                        --transport staged options)
 add_test(NAME ordered-deep COMMAND test-ranks --threads 36 --services 2 --trials 3 property)
 
 include(${PROJECT_SOURCE_DIR}/cmake/manual.cmake)

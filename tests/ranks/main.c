@@ -120,7 +120,9 @@ int main(int argc, char **argv) {
   EXPECT(first_suite < argc, "name a suite: cases, errors, holders, options, property, replan, "
                              "rules, qk-clip, waves or large");
   o.suites = argv + first_suite;
-  if (o.threads > 0) {
+  if (o.threads > 0 && o.config.transport == MUON_TRANSPORT_STAGED) {
+    threads_run_tagged(o.threads, run_rank, &o);
+  } else if (o.threads > 0) {
     threads_run(o.threads, run_rank, &o);
   } else {
     run_rank(NULL, &o);

@@ -26,8 +26,9 @@ typedef struct exchange {
   pthread_cond_t changed;
   int64_t posts;
   bool sizes_differ;
+  bool tagged;
   rank_state *ranks;
-  void (*body)(const muon_link *link, void *context);
+  threads_body *body;
   void *context;
 } exchange;
 
@@ -35,7 +36,7 @@ static bool is_control(int32_t slot) { return slot >= MUON_SLOT_DOWN; }
 
 /* The batch of `rank` that can match a peer's batch in `slot`. */
 static batch *head(rank_state *rank, int32_t slot) {
-  if (is_control(slot)) return &rank->batches[slot];
+  if (is_control(slot) || rank->exchange->tagged) return &rank->batches[slot];
   batch *oldest = &rank->batches[slot];
   for (int32_t s = 0; s < MUON_LINK_SLOTS; s++) {
     batch *b = &rank->batches[s];
@@ -117,9 +118,10 @@ static void *run_rank(void *argument) {
   return NULL;
 }
 
-void threads_run(int ranks, void (*body)(const muon_link *link, void *context), void *context) {
+static void run_all(int ranks, bool tagged, threads_body *body, void *context) {
   exchange e = {.mutex = PTHREAD_MUTEX_INITIALIZER,
                 .changed = PTHREAD_COND_INITIALIZER,
+                .tagged = tagged,
                 .ranks = calloc((size_t)ranks, sizeof *e.ranks),
                 .body = body,
                 .context = context};
@@ -132,4 +134,12 @@ void threads_run(int ranks, void (*body)(const muon_link *link, void *context), 
   }
   for (int r = 0; r < ranks; r++) pthread_join(e.ranks[r].thread, NULL);
   free(e.ranks);
+}
+
+void threads_run(int ranks, threads_body *body, void *context) {
+  run_all(ranks, false, body, context);
+}
+
+void threads_run_tagged(int ranks, threads_body *body, void *context) {
+  run_all(ranks, true, body, context);
 }

@@ -7,7 +7,13 @@
 
 #include <muonshard/muonshard.h>
 
+typedef void threads_body(const muon_link *link, void *context);
+
 /* Runs `body` once per rank, and returns when all have. */
-void threads_run(int ranks, void (*body)(const muon_link *link, void *context), void *context);
+void threads_run(int ranks, threads_body *body, void *context);
+
+/* The same, but the slots are independent, as muon_link promises and MPI's tags are. It is for the
+ * staged transport, which never runs over NCCL and relies on that (step/prefetch.h). */
+void threads_run_tagged(int ranks, threads_body *body, void *context);
 
 #endif
