@@ -206,13 +206,21 @@ class Link:
         for first in strangers.values():
             self._add_thread(self._connect, gloo, batch, tag, first, connecting=True)
         if tag not in self._queues:
-            self._queues[tag] = queue.SimpleQueue()
-            self._add_thread(_drain_each, self._queues[tag])
+            batches: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()
+            try:
+                self._add_thread(_drain_each, batches)
+            except RuntimeError:
+                if threading.main_thread().is_alive():
+                    raise
+                return  # Python 3.12.0 to 3.12.2 start no thread for an exit handler
+            self._queues[tag] = batches
         # The thread wakes while the messages travel, and not only when the caller needs them.
         self._queues[tag].put(batch)
 
     def _finishes(self, tag: int, seconds: float | None) -> bool:
         batch = self._batches[tag]
+        if tag not in self._queues:
+            batch.drain()
         try:
             batch.over.get(timeout=seconds)
         except queue.Empty:
