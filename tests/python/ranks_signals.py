@@ -100,17 +100,26 @@ def check_one_ctrl_c_lets_a_late_peer_come_and_loses_nothing(group, rank):
         near(weight, -(1 + 2 * peer_steps) * update_u(), 0.03)
 
 
-def check_a_second_ctrl_c_ends_a_wait_even_if_its_handler_wants_to_save():
+def expect_second_signal_ends_wait(number, handler):
+    """`handler` is that signal's, and gets the optimizer."""
     group, rank = dist.new_group([0, 1]), dist.get_rank()
     if rank > 1:
         return
     optimizer = bare([zeros(2, 2)], process_group=group)
     step(optimizer, gradient_a())
     if rank == 0:
-        previous = signal.signal(signal.SIGINT, lambda *_: optimizer.state_dict())
-        step_with_ctrl_c(optimizer, press_ctrl_c)
-        signal.signal(signal.SIGINT, previous)
+        previous = signal.signal(number, lambda *_: handler(optimizer))
+        step_with_ctrl_c(optimizer, partial(signal.raise_signal, number))
+        signal.signal(number, previous)
     dist.barrier(group)
+
+
+def check_a_second_ctrl_c_ends_a_wait_even_if_its_handler_wants_to_save():
+    expect_second_signal_ends_wait(signal.SIGINT, muonshard.Muon.state_dict)
+
+
+def check_a_second_ctrl_c_ends_a_wait_as_the_sigterm_that_torchrun_makes_of_it():
+    expect_second_signal_ends_wait(signal.SIGTERM, lambda _: None)  # as Preemption's
 
 
 @on(2)

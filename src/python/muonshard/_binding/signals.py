@@ -53,9 +53,13 @@ class _Deferral:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.open:
+            # torchrun passes a second Ctrl-C on as SIGTERM.
             if self.held:
-                self.insisted |= number in (_signal.SIGINT, self.held[0])
-            self.insisted |= number == _signal.SIGINT and number in self.pending
+                first = self.held[0]
+                self.insisted |= number in (_signal.SIGINT, first)
+                self.insisted |= number == _signal.SIGTERM and first == _signal.SIGINT
+            if _signal.SIGINT in self.pending:
+                self.insisted |= number in (_signal.SIGINT, _signal.SIGTERM)
             self.pending[number] = frame
         else:
             # Another signal's handler raised before this one was put back.
