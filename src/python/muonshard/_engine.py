@@ -375,6 +375,10 @@ class Engine:
     def show_progress(self) -> None:
         self.progress.show(call("progress_get", self.handle))
 
+    def latest_lrs(self) -> list[float]:
+        """Each group's rate in the latest step, or 0 before the first."""
+        return [group.lr for group in self._groups]
+
     def collect(self, groups: list[Group]) -> bool:
         """Reads the rates, weights and gradients of the next step."""
         self._stand_ins.clear()

@@ -52,9 +52,10 @@ def by_hand(batches, **muon):
         model(batch, labels=batch).loss.backward()
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP) > CLIP
         optimizer.step()
-        scheduler.step()
         optimizer.zero_grad()
-    optimizer.step()  # applies a delayed update
+        if batch is not batches[-1]:
+            scheduler.step()
+    optimizer.step()  # applies a delayed update, at the rate of its own step
     return weights_of(model)
 
 

@@ -148,7 +148,7 @@ def trained(name, layout, resume=False, **muon):
             param.copy_(like(param, noise(index + resume, *param.shape)))
         for buffer in model.buffers():
             buffer.zero_()
-    optim = optim_for(model, context, MuonContainer.Config(lr=RATE, muon=muon))
+    optim = optim_for(model, context, MuonContainer.Config(lr=RATE, muon=muon, steps=STEPS))
     checkpoints = CheckpointManager.Config(
         interval=2, keep_latest_k=0, initial_load_model_only=False
     ).build(
@@ -169,7 +169,11 @@ def trained(name, layout, resume=False, **muon):
             assert checkpoints.save(step)
     checkpoints.close()
     assert_in_place(optim.optimizers.muon)
-    return weights_of(model)
+    weights = weights_of(model)
+    optim.zero_grad()
+    optim.optimizers.muon.step()
+    same(weights_of(model), weights)  # no delayed update was left waiting
+    return weights
 
 
 def check_fsdp2_and_expert_parallelism_step_as_a_whole_model_and_resume():
@@ -238,5 +242,7 @@ def check_pipeline_stages_share_one_optimizer():
 
         with pytest.raises(muonshard.ArgumentError, match="takes no optimizers"):
             container(parts, optimizers=[None])
+        with pytest.raises(muonshard.ArgumentError, match="with delay, give"):
+            container(parts, muon={"delay": True})
         with pytest.raises(muonshard.ArgumentError, match="cannot be captured"):
             MuonContainer.Config().build(model_parts=parts, enable_accelerator_graph=True)

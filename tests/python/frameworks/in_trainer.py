@@ -116,6 +116,17 @@ def check_a_finished_run_and_its_last_checkpoint_have_the_delayed_update():
     same(weights_of(saved), weights)
 
 
+def check_the_last_update_needs_no_look_ahead_and_takes_a_step_only_if_it_waits():
+    for delay_after, steps in ((0, STEPS + 1), (STEPS, STEPS)):
+        muon = DELAY | {"look_ahead": 0, "delay_after": delay_after}
+        with accelerate_on_cpu("SHARDED_STATE_DICT"):
+            trainer = trainer_for(f"last update {delay_after}", tiny_model(), muon=muon)
+            trainer.train()
+            assert_as_by_hand(weights_of(trainer.model), **muon)
+        assert trainer.optimizer.optimizer.stats()["steps"] == steps
+        assert trainer.optimizer.optimizer.grad_norm > 0
+
+
 def check_a_stopped_run_has_the_delayed_update_and_resumes_exactly():
     from transformers import TrainerCallback
 

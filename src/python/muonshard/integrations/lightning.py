@@ -32,7 +32,8 @@ class MuonDelay(Callback):  # type: ignore[misc]
     """With `delay`, applies the update that waits at the end: `Trainer(callbacks=[MuonDelay()])`.
 
     A finished run does so before its last validation and checkpoint. One that stops early does so
-    after them, and so resumes exactly.
+    in `on_train_end`, so a checkpoint from before that resumes exactly. List it before a callback
+    that averages the weights.
     """
 
     def on_train_batch_end(

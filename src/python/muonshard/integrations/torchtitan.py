@@ -12,11 +12,12 @@ from torch import nn
 from torchtitan.components.optim.optimizer import OptimizersContainer
 from torchtitan.components.optim.utils import get_flat_optim_state_dict, init_optim_state
 
-from .._binding.library import ArgumentError
+from .._binding.library import ArgumentError, call
 from .._layout import Selector, plain_name
 from .._optimizer import Muon
 from .._options import Group
 from ..models import param_groups
+from ._last_step import apply_delayed_update
 
 
 def _overrides_for(part: nn.Module, overrides: dict[Any, Any]) -> dict[Any, Any]:
@@ -36,6 +37,8 @@ class MuonContainer(OptimizersContainer):  # type: ignore[misc]
         lr, weight_decay: For all groups; 8e-4 and 0.1 by default.
         muon: Further arguments for `muonshard.Muon`.
         overrides, heads, adamw: Passed to `muonshard.param_groups`.
+        steps: The run's length, as in `config.training.steps`. With `delay` it is needed, so that
+            the last step also applies the update that waits.
     """
 
     @dataclass(kw_only=True, slots=True)
@@ -48,6 +51,8 @@ class MuonContainer(OptimizersContainer):  # type: ignore[misc]
         heads: bool = False
         adamw: dict[str, Any] = field(default_factory=dict)
         """This and the two before it go to `muonshard.param_groups`."""
+        steps: int | None = None
+        """The run's length, which is needed with `delay`."""
 
     def __init__(
         self,
@@ -61,6 +66,12 @@ class MuonContainer(OptimizersContainer):  # type: ignore[misc]
             raise ArgumentError("MuonContainer takes no optimizers; choose AdamW with overrides")
         if enable_accelerator_graph:
             raise ArgumentError("Muon cannot be captured: turn optim.enable_accelerator_graph off")
+        if config.muon.get("delay") and config.steps is None:
+            raise ArgumentError(
+                "with delay, give MuonContainer.Config steps=config.training.steps, so that the "
+                "last update is applied; torchtitan does not tell an optimizer when the run ends"
+            )
+        self._steps = config.steps
         staged = len(model_parts) > 1 or (parallelism_context and parallelism_context.pp_enabled)
         groups: list[Group] = []
         for part in model_parts:
@@ -70,6 +81,14 @@ class MuonContainer(OptimizersContainer):  # type: ignore[misc]
         self.muon = Muon(groups, **options | config.muon)
         self.optimizers, self.model_parts = [self.muon], model_parts
         self._post_init([param for group in groups for param in group["params"]])
+
+    def step(self, closure: None = None) -> None:
+        """Collective. torchtitan's last checkpoint and validation follow the last one."""
+        self.muon.step(closure)
+        engine = self.muon._engine
+        # The library's count is part of a checkpoint, so it is right after a resume.
+        if engine and self._steps and call("progress_get", engine.handle).steps == self._steps:
+            apply_delayed_update(self.muon, *self.model_parts)
 
     def state_dict(self) -> dict[str, Any]:
         """Collective. With torchtitan's keys: `state.NAME.KEY` and `param_groups.NAME.KEY`."""

@@ -10,12 +10,25 @@ import torch
 from accelerate.utils import is_peft_model
 from torch import nn
 from torch.distributed.fsdp import StateDictType
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from .._binding.library import ArgumentError
 from .._optimizer import Muon
 from ..models import param_groups
 from ._last_step import apply_delayed_update
+
+
+class _LastUpdate(TrainerCallback):  # type: ignore[misc]
+    """A run that stops early has by now saved the waiting update, so it resumes exactly."""
+
+    def on_train_end(self, *_: Any, model: nn.Module, optimizer: Any, **__: Any) -> None:
+        apply_delayed_update(_unwrapped(optimizer), model)
+
+
+def _unwrapped(optimizer: Any) -> Muon:
+    while not isinstance(optimizer, Muon):
+        optimizer = optimizer.optimizer  # Accelerate's wrapper
+    return optimizer
 
 
 class MuonTrainer(Trainer):  # type: ignore[misc]
@@ -46,6 +59,8 @@ class MuonTrainer(Trainer):  # type: ignore[misc]
                 "not optimizers or optimizer_cls_and_kwargs"
             )
         self._muon_options, self._groups_of = dict(muon or {}), groups
+        # First, since other callbacks may save or upload the model when training ends.
+        self.callback_handler.callbacks.insert(0, _LastUpdate())
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
@@ -59,26 +74,15 @@ class MuonTrainer(Trainer):  # type: ignore[misc]
         optimizer: torch.optim.Optimizer = self.optimizer
         return optimizer
 
-    def _unwrapped_optimizer(self) -> Muon:
-        muon = self.optimizer
-        while not isinstance(muon, Muon):
-            muon = muon.optimizer  # Accelerate's wrapper
-        return muon
-
     def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
         """A finished run's last evaluation and checkpoint are of the final weights."""
         if self.state.global_step >= self.state.max_steps:
-            apply_delayed_update(self._unwrapped_optimizer(), self.model)
+            apply_delayed_update(_unwrapped(self.optimizer), self.model)
         super()._maybe_log_save_evaluate(*arguments, **options)
-
-    def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
-        """A run that stops early has by now saved the waiting update, so it resumes exactly."""
-        apply_delayed_update(self._unwrapped_optimizer(), self.model)
-        return super()._finalize_training(*arguments, **options)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """Without FSDP only one rank asks for the state, which may be on others."""
-        muon = self._unwrapped_optimizer()
+        muon = _unwrapped(self.optimizer)
         if not self.is_fsdp_enabled and not muon._state_is_local():
             muon.consolidate_state_dict()
         with self._adapters_sharded():
@@ -102,6 +106,8 @@ class MuonTrainer(Trainer):  # type: ignore[misc]
             super()._load_from_checkpoint(*arguments, **options)
 
     def _load_best_model(self) -> None:
+        # Left waiting, the update would land on the best weights.
+        apply_delayed_update(_unwrapped(self.optimizer), self.model)
         with self._adapters_sharded():
             super()._load_best_model()
 
