@@ -2,7 +2,6 @@
  */
 #include "cli/cli.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -56,8 +55,6 @@ int64_t muon_cli_bytes(const struct argp_state *state, const char *option, const
     if (!strcasecmp(unit, byte_units[i]) || !strcasecmp(unit, letter)) bytes = value * binary;
     if (i > 0 && !strcasecmp(unit, metric)) bytes = value * decimal;
   }
-  if (isupper((unsigned char)*unit) && strchr(unit, 'b'))
-    argp_error(state, "%s is '%s', which means bits; give bytes, such as 25GB", option, text);
   if (!(bytes >= 1 && bytes <= 0x1p60))
     argp_error(state, "%s is '%s'; it must be a size such as 512MiB or 80GB", option, text);
   return (int64_t)bytes;

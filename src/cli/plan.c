@@ -104,6 +104,8 @@ static error_t parse(int key, char *text, struct argp_state *state) {
     break;
   case HOST_LINK:
     if (strlen(text) > 2 && strcmp(strchr(text, 0) - 2, "/s") == 0) strchr(text, 0)[-2] = 0;
+    if (strchr(text, 'b') && strpbrk(text, "KMGT"))
+      argp_error(state, "--host-link is '%s', which means bits; give bytes, such as 25GB", text);
     host->link_bytes_per_second = muon_cli_bytes(state, "--host-link", text);
     if (host->link_bytes_per_second < 1000000)
       argp_error(state, "--host-link is '%s'; give the bytes of a second, such as 25GB", text);

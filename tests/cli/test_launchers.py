@@ -39,6 +39,8 @@ def test_a_hostfile_starts_one_program_and_keeps_its_arguments(shell, show):
             "sleep 100",
             "the trainers have not joined",
         ),
+        ("launch/hostfile <(echo localhost) --cpu-service=0 train-moe", "takes no value"),
+        ("launch/slurm --cpu-service=0 train-moe", "takes no value"),
         ("launch/hostfile /dev/null train-moe", "names no host"),
         (
             "launch/hostfile <(echo localhost:2) --services 1 python -c "

@@ -107,7 +107,6 @@ def test_service_ranks_pay_only_when_they_can(shell):
         (f"plan {KIMI} --ranks 8 --host-cores 96 --service-ranks 1", "its own service ranks"),
         (f"plan {KIMI} --ranks 8 --host-cores 96 --host-link 25", "such as 25GB"),
         (f"plan {KIMI} --ranks 8 --host-cores 96 --host-link 200Gb/s", "means bits"),
-        (f"plan {KIMI} --ranks 8 --workspace 8Gib", "means bits"),
         (f"plan {KIMI} --ranks 8 --workspace 1MiB", "too small for one matrix"),
         ("plan missing.json --ranks 8", "missing.json: No such file"),
         ("plan tests/data/momenta.safetensors --ranks 8", "momenta.safetensors: the file is"),
