@@ -15,9 +15,8 @@ import pytest
 from conftest import BUILD
 from pages import PAGES, ROOT, blocks, examples
 
-# Outputs, formulas, and the declarations that launch/reference copies from the source.
-NOT_CODE = {"", "text", "py"}
-DECLARATIONS = ("docs/reference/c.md", "c")
+# What launch/reference copies from the source.
+DECLARATIONS = {("docs/reference/c.md", "c"), ("docs/reference/python.md", "py")}
 
 # By page and language: the test that reads those blocks, and their number if it expects one.
 READERS = {

@@ -16,8 +16,8 @@ checkout = manual.checkout
 
 def test_every_block_of_code_has_a_test_that_reads_its_page():
     counts = Counter((page, each.language) for page in PAGES for each in examples(page))
-    code = {key for key in counts if key[1] not in {*manual.NOT_CODE, "sh", "inline"}}
-    untested = code - {*manual.READERS, manual.DECLARATIONS}
+    code = {key for key in counts if key[1] not in {"text", "sh", "inline"}}
+    untested = code - {*manual.READERS, *manual.DECLARATIONS}
     assert not untested, "run these in a test, and list it in READERS of tests/cli/manual.py"
     for (page, language), reader in manual.READERS.items():
         count = counts[page, language]

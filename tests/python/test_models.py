@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import re
 import sys
 import types
 import warnings
@@ -15,7 +14,8 @@ import transformers
 from torch import nn
 
 import muonshard
-from support import JORDAN, ROOT, near, newton_schulz, noise, output_of
+from pages import blocks
+from support import JORDAN, near, newton_schulz, noise, output_of
 from sweep import judging, megatron_models, tracing, zoo
 from test_groups import SMALL, holder, on_meta, treatments
 
@@ -340,9 +340,9 @@ def test_options_for_the_adamw_groups():
 
 def test_the_manuals_examples_print_its_tables(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    page, names = (ROOT / "docs/models.md").read_text(), {}
-    for example in re.findall(r"```python\n(.*?)```", page, re.S):
+    names = {}
+    for example in blocks("docs/models.md", "python"):
         exec(example, names)
     printed = [line.split() for line in capsys.readouterr().out.splitlines()]
-    shown = "".join(re.findall(r"```text\n(.*?)```", page, re.S)).replace("...\n", "")
+    shown = "".join(blocks("docs/models.md", "text")).replace("...\n", "")
     assert shown and [line for line in shown.splitlines() if line.split() not in printed] == []

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 
 import peft
 import pytest
@@ -26,7 +25,8 @@ from attention import (
 )
 from muonshard import QKClip, QKLayer, QKRows, _logits
 from muonshard.models.attention import find_layers
-from support import ROOT, near, noise, same
+from pages import blocks
+from support import near, noise, same
 from sweep import zoo
 
 pytestmark = pytest.mark.filterwarnings("error:QKClip")
@@ -324,6 +324,6 @@ def test_what_cannot_be_clipped_is_refused_by_name():
 
 def test_the_manuals_examples_run():
     names = {}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/qk-clip.md").read_text(), re.S):
+    for example in blocks("docs/qk-clip.md", "python"):
         exec(example, names)
         assert names["clip"].max_logit > -math.inf

@@ -8,10 +8,11 @@ import transformers
 from torch import nn
 
 import muonshard
+from pages import blocks
 from support import ROOT, noise, same, step
 
 PAGE = (ROOT / "docs/recipes.md").read_text()
-KIMI, DEEPSEEK, QWEN, NANOCHAT, BF16, METRICS = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+KIMI, DEEPSEEK, QWEN, NANOCHAT, BF16, METRICS = blocks("docs/recipes.md", "python")
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
