@@ -180,7 +180,7 @@ static void fill_queues(muon_backlog *b, const int32_t *owners) {
     if (m->queue == MUON_LOCAL) continue;
     if (problem->args.profile->overlap > 0 && m->wire_bytes * exchanged > gathered_bytes)
       m->queue = MUON_BULKY;
-    if (3 * m->seconds >= longest) m->queue = MUON_LARGE;
+    if (muon_is_large(m->seconds, longest)) m->queue = MUON_LARGE;
   }
 }
 

@@ -78,4 +78,8 @@ static inline const muon_owned_class *muon_cost_model_owned(const muon_cost_mode
   return (const muon_owned_class *)model->owned[rank].data;
 }
 
+/* A large matrix is one that may straddle two waves. `longest` is the costliest that is exchanged.
+ */
+static inline bool muon_is_large(double seconds, double longest) { return 3 * seconds >= longest; }
+
 #endif

@@ -57,8 +57,9 @@ static double weight(const greedy *g, int32_t class_id, int32_t rank) {
   const muon_matrix_class *each = muon_problem_class(problem, class_id);
   if (g->criterion < EVEN_LINKS) return each->m2n;
   const muon_rank_traffic traffic = muon_owner_traffic(problem, class_id, rank);
-  const bool straddles = g->criterion == FREE_LINKS &&
-                         3 * (each->seconds + each->batch_seconds) >= g->model->stall_seconds;
+  const bool straddles =
+      g->criterion == FREE_LINKS &&
+      muon_is_large(each->seconds + each->batch_seconds, g->model->stall_seconds);
   return (1 + straddles) * (traffic.seconds[MUON_GATHER] + traffic.seconds[MUON_SCATTER]) +
          (1 - problem->args.profile->overlap) * each->seconds;
 }

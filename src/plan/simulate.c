@@ -303,7 +303,9 @@ static void run_step(simulator *s) {
     if (straddles && w > 0) compute(s, w - 1, MUON_LARGE, MUON_LARGE + 1, gathered);
     transfer(s, MUON_GATHER, w + 2, w + 1);
     compute(s, w, MUON_LARGE + straddles, MUON_LOCAL, gathered = s->round);
-    /* A round's updates leave once the next round is queued, so that one is left empty. */
+    /* A round's updates leave once the next round is queued, so that one is left empty. That also
+     * keeps a straddling matrix's round from overwriting updates that have not left; see
+     * divide_rounds() in step/workspace.c. */
     s->round += !args->delay && s->ranks > 1;
     transfer(s, MUON_SCATTER, w + 1, 0);
   }

@@ -75,7 +75,9 @@ int64_t muon_passive_round_bytes(const muon_route *route) {
   return bytes;
 }
 
-/* All that one round gathers shares the sums, even if some of it is computed later. */
+/* All that one round gathers shares the sums, even if some of it is computed later. Updates take
+ * two buffers by turns, so the schedule must scatter a round before the next but one is computed.
+ */
 static void divide_rounds(muon_workspace *w, char *sums) {
   const muon_route *route = &w->state->plan->matrices;
   muon_arena gathered = {.base = sums};
