@@ -42,11 +42,10 @@ typedef struct muon_job {
   float decay;
   float rate;
   muon_update_rules rules;
-  /* NULL, or device memory for the sums of squares of `gradient` and of the final update. The
-   * second is NaN if a GPU's last product has moved the weight, which `needs_update` rules out. */
+  /* NULL, or device memory for the sums of squares of `gradient` and of the final update.
+   * Asking for them changes no other result. */
   double *gradient_squares;
   double *update_squares;
-  bool needs_update;
 } muon_job;
 
 MUON_INLINE bool muon_job_keeps_norm(const muon_job *job) {
@@ -197,7 +196,7 @@ typedef enum muon_target {
   MUON_TO_STACK,   /* the product's `d` */
   MUON_TO_UPDATES, /* the jobs' `update` views, rounded to nearest */
   MUON_TO_WEIGHTS  /* the jobs' weights, whose rows start at multiples of 16 bytes, take a plain
-                      step;  the product has no sum */
+                      step, and their `update_squares` are set; the product has no sum */
 } muon_target;
 
 /* Where the last product of a method goes. Of its `d`, only the shape is used then. */

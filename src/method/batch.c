@@ -54,10 +54,9 @@ static muon_status prepare(const muon_frame *frame, bool advance) {
   return muon_frame_algebra(frame)->prepare(&frame->work, &real, MUON_X_NORM, advance);
 }
 
-/* to = keep to + scale from, on a matrix of the job's. A `from` without data is zeros. */
-static muon_status blend(const muon_frame *frame, muon_view to, float keep, float scale,
-                         muon_view from) {
-  const muon_region region = {frame->recipe->rows, frame->recipe->cols, from, to, scale, keep};
+static muon_status zero_update(const muon_frame *frame) {
+  const muon_region region = {frame->recipe->rows, frame->recipe->cols,
+                              .to = frame->work.jobs->update};
   return frame->work.device->table->blend(frame->work.device, &region, 1);
 }
 
@@ -76,7 +75,7 @@ static muon_status repair(const muon_frame *frame, int32_t flags, int32_t *outco
   }
   const bool dropped = flags & (MUON_FLAG_BAD_INPUT | MUON_FLAG_BAD_UPDATE);
   *outcome = (*frame->redone ? REDONE : 0) | (dropped ? DROPPED : 0);
-  return dropped || empty ? blend(frame, frame->work.jobs->update, 0, 0, (muon_view){0}) : MUON_OK;
+  return dropped || empty ? zero_update(frame) : MUON_OK;
 }
 
 static muon_status apply_updates(const muon_frame *frame) {
@@ -208,10 +207,9 @@ static muon_status spread(muon_device *device, const muon_batch *batch) {
 static bool suits_last_product(const muon_job *job, int64_t cols) {
   const muon_view *weight = &job->weight;
   const muon_update_rules *rules = &job->rules;
-  return !rules->moments && !rules->cautious && !rules->hyperball && !job->needs_update &&
-         weight->data && weight->col_stride == 1 && weight->row_stride >= cols &&
-         weight->row_stride <= INT32_MAX && weight->row_stride % 4 == 0 &&
-         (uintptr_t)weight->data % 16 == 0;
+  return !rules->moments && !rules->cautious && !rules->hyperball && weight->data &&
+         weight->col_stride == 1 && weight->row_stride >= cols && weight->row_stride <= INT32_MAX &&
+         weight->row_stride % 4 == 0 && (uintptr_t)weight->data % 16 == 0;
 }
 
 static muon_frame whole_frame(muon_device *device, const muon_batch *batch) {
@@ -262,9 +260,10 @@ static muon_status repair_flagged(muon_device *device, const muon_batch *batch,
     MUON_TRY(repair(&one, flags, &batch->flags[i]));
     if (!muon_has_failed(flags)) continue;
     /* The batch's last product has only decayed this weight, or has left it alone. */
-    const muon_job *job = one.work.jobs;
-    MUON_TRY(frame.applies ? blend(&one, job->weight, 1, job->rate, job->update)
-                           : apply_updates(&one));
+    muon_job job = *one.work.jobs;
+    if (frame.applies) job.decay = 1;
+    one.work.jobs = &job;
+    MUON_TRY(apply_updates(&one));
   }
   return MUON_OK;
 }

@@ -63,8 +63,6 @@ void muon_recorder_attach(const muon_recorder *r, int32_t unit, muon_job *job) {
       plan->layout.entries[plan->matrices.units[unit].parameter].averaged)
     job->gradient_squares = &own[GRADIENT * places(r)].squares;
   job->update_squares = &own[UPDATE * places(r)].squares;
-  /* A plan's first step is recorded unasked, but must take the same products as the others. */
-  job->needs_update = r->asked;
 }
 
 /* Adds this rank's sums of squares to a table with KINDS of them for each matrix of the job. */

@@ -18,12 +18,31 @@ static float *floats_of(muon_device *device, matrix values, int64_t offset) {
   return memory + offset;
 }
 
-/* One step on separate parameters in two groups. A weight that starts one float off a multiple of
- * 16 bytes keeps the whole batch from being moved by the product. */
-static void step(muon_device *device, const matrix *weights, const matrix *gradients,
-                 int64_t offset, matrix *results) {
+static const muon_group GROUPS[] = {{.lr = 0.5, .weight_decay = 0.2},
+                                    {.lr = 0.1, .weight_decay = 1}};
+
+typedef struct problem {
+  matrix weights[MATRICES];
+  matrix gradients[MATRICES];
+} problem;
+
+static problem draw_problem(bool tall) {
+  problem in;
+  for (int i = 0; i < MATRICES; i++) {
+    in.weights[i] = matrix_gaussian(tall ? COLS : ROWS, tall ? ROWS : COLS);
+    in.gradients[i] = matrix_scaled(i == 0 && tall ? 0 : 1 + i,
+                                    matrix_gaussian(in.weights[i].rows, in.weights[i].cols));
+  }
+  return in;
+}
+
+/* Steps on separate parameters in two groups. A weight that starts one float off a multiple of
+ * 16 bytes keeps the whole batch from being moved by the product. Unless `rms` is NULL, the metrics
+ * are asked for after each step, and it gets those of the updates. */
+static void step(muon_device *device, const problem *in, int steps, int64_t offset, matrix *results,
+                 double rms[][MATRICES]) {
   static const char *const names[MATRICES] = {"a", "b", "c"};
-  const muon_group groups[] = {{.lr = 0.5, .weight_decay = 0.2}, {.lr = 0.1, .weight_decay = 1}};
+  const matrix *weights = in->weights;
   muon_piece pieces[MATRICES];
   muon_gradient given[MATRICES];
   for (int i = MATRICES - 1; i >= 0; i--) {
@@ -34,14 +53,20 @@ static void step(muon_device *device, const matrix *weights, const matrix *gradi
                              .whole = true,
                              .group = i / 2,
                              .weight.data = floats_of(device, weights[i], i == 1 ? offset : 0)};
-    given[i] = (muon_gradient){.tensor.data = floats_of(device, gradients[i], 0)};
+    given[i] = (muon_gradient){.tensor.data = floats_of(device, in->gradients[i], 0)};
   }
   const muon_config config = {.size = sizeof config, .device = device->kind};
   muon_world *world = NULL;
   muon_optimizer *optimizer = NULL;
   OK(muon_world_create_linked(NULL, NULL, &world));
   OK(muon_optimizer_create(world, &config, pieces, MATRICES, &optimizer));
-  OK(muon_step(optimizer, &(muon_step_args){groups, 2, given}, NULL));
+  for (int s = 0; s < steps; s++) {
+    const muon_metrics *metrics = NULL;
+    int64_t count = 0;
+    OK(muon_step(optimizer, &(muon_step_args){GROUPS, 2, given}, NULL));
+    if (rms) OK(muon_metrics_gather(optimizer, NULL, &metrics, &count));
+    for (int64_t i = 0; i < count; i++) rms[s][i] = metrics[i].update_rms;
+  }
   cr_expect_eq(muon_stats_get(optimizer).redone, 0);
   for (int i = 0; i < MATRICES; i++)
     results[i] = matrix_read(device, weights[i].rows, weights[i].cols, pieces[i].weight.data,
@@ -51,21 +76,36 @@ static void step(muon_device *device, const matrix *weights, const matrix *gradi
 
 ON_GPU_PATHS(the_last_product_moves_weights_as_a_separate_pass_does) {
   for (int tall = 0; tall < 2; tall++) {
-    matrix weights[MATRICES];
-    matrix gradients[MATRICES];
+    const problem in = draw_problem(tall);
     matrix fused[MATRICES];
     matrix apart[MATRICES];
-    for (int i = 0; i < MATRICES; i++) {
-      weights[i] = matrix_gaussian(tall ? COLS : ROWS, tall ? ROWS : COLS);
-      gradients[i] = matrix_scaled(i == 0 && tall ? 0 : 1 + i,
-                                   matrix_gaussian(weights[i].rows, weights[i].cols));
-    }
-    step(device, weights, gradients, 0, fused);
-    step(device, weights, gradients, 1, apart);
+    step(device, &in, 1, 0, fused, NULL);
+    step(device, &in, 1, 1, apart, NULL);
     /* The separate pass reads an update that was rounded to fp16. */
     for (int i = 0; i < MATRICES; i++)
       cr_expect(matrix_distance(fused[i], apart[i]) < 2e-4, "matrix %d", i);
     cr_expect(matrix_distance(fused[1], apart[1]) > 1e-5, "the product did not move the weights");
+  }
+}
+
+ON_GPU_PATHS(the_metrics_measure_each_update_and_change_no_bit) {
+  for (int variant = 0; variant < 3; variant++) {
+    const problem in = draw_problem(variant == 1);
+    matrix plain[MATRICES];
+    matrix measured[MATRICES];
+    double rms[2][MATRICES] = {0};
+    step(device, &in, 2, variant == 2, plain, NULL);
+    step(device, &in, 2, variant == 2, measured, rms);
+    for (int i = 0; i < MATRICES; i++) {
+      cr_expect(matrix_distance(measured[i], plain[i]) == 0, "variant %d, matrix %d", variant, i);
+      /* Without momentum, both steps take the same update. */
+      const double lr = GROUPS[i / 2].lr, decay = 1 - lr * GROUPS[i / 2].weight_decay;
+      const double expected = matrix_norm(matrix_sum(decay * decay, in.weights[i], -1, plain[i])) /
+                              (lr * (1 + decay) * sqrt(ROWS * COLS));
+      for (int s = 0; s < 2; s++)
+        cr_expect(fabs(rms[s][i] - expected) < 1e-6, "variant %d, step %d: %.8g, not %.8g", variant,
+                  s, rms[s][i], expected);
+    }
   }
 }
 
@@ -115,7 +155,7 @@ static void run_jobs(muon_device *device, muon_method method, const muon_job *jo
 
 /* Returns the second of two matrices' results: its update, or its weight after a step. */
 static matrix run_batch(muon_device *device, muon_method method, const matrix *inputs,
-                        const matrix *weight, muon_outcome *outcome) {
+                        const matrix *weight, muon_outcome *outcome, double *squares) {
   muon_job jobs[2];
   for (int i = 0; i < 2; i++) {
     jobs[i] =
@@ -124,9 +164,11 @@ static matrix run_batch(muon_device *device, muon_method method, const matrix *i
                    .update = {floats_of(device, inputs[i], 0), MUON_F32, COLS, 1},
                    .weight = {weight ? floats_of(device, *weight, 0) : NULL, MUON_F32, COLS, 1},
                    .decay = 0.5F,
-                   .rate = -1};
+                   .rate = -1,
+                   .update_squares = device_memory(device, sizeof *squares)};
   }
   run_jobs(device, method, jobs, 2, outcome);
+  *squares = *(double *)downloaded(device, jobs[1].update_squares, sizeof *squares);
   return matrix_read(device, ROWS, COLS, weight ? jobs[1].weight.data : jobs[1].update.data,
                      MUON_F32, COLS);
 }
@@ -136,7 +178,9 @@ static void expect_redone(muon_device *device, muon_method method, float factor,
   const matrix weight = matrix_gaussian(ROWS, COLS);
   wrong_factor = factor;
   muon_outcome outcome = {0};
-  const matrix result = run_batch(device, method, inputs, applies ? &weight : NULL, &outcome);
+  double squares = 0;
+  const matrix result =
+      run_batch(device, method, inputs, applies ? &weight : NULL, &outcome, &squares);
   cr_expect(outcome.redone == 1 && outcome.dropped == 0, "%s times %g: %ld redone, %ld dropped",
             muon_method_name(method), factor, outcome.redone, outcome.dropped);
   const svd input = matrix_svd(inputs[1]);
@@ -144,6 +188,7 @@ static void expect_redone(muon_device *device, muon_method method, float factor,
   const double error =
       matrix_spectral_norm(matrix_sum(1, update, -1, matrix_product(input.left, input.right)));
   cr_expect(error < 0.25, "%s times %g is off by %g", muon_method_name(method), factor, error);
+  cr_expect(fabs(sqrt(squares) / matrix_norm(update) - 1) < 1e-5, "its squares are %g", squares);
 }
 
 ON_GPU_PATHS(an_update_whose_norm_the_band_rules_out_is_redone_and_counted) {

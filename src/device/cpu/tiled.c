@@ -143,7 +143,7 @@ MUON_VECTORIZED static float sum_of_squares(const float *c, int64_t rows, int64_
   for (int64_t row = 0; row < rows; row++, c += buffer_ld(cols))
     for (int64_t i = 0; i < cols; i++) lanes[i] += c[i] * c[i];
   float sum = 0;
-  /* Only a comparison with a wide margin depends on the order of these additions. */
+  /* No weight depends on the order of these additions. */
 #pragma omp simd reduction(+ : sum)
   for (int64_t i = 0; i < cols; i++) sum += lanes[i];
   return sum;
@@ -152,7 +152,7 @@ MUON_VECTORIZED static float sum_of_squares(const float *c, int64_t rows, int64_
 static void store_tile(tiling *t, muon_rectangle tile, float *c, const muon_view *to) {
   const muon_target target = t->product->delivery.target;
   const muon_job *job = target == MUON_TO_WEIGHTS ? &t->work->jobs[t->matrix] : NULL;
-  if (target == MUON_TO_UPDATES) {
+  if (target != MUON_TO_STACK) {
     const double squares = muon_update_squares(sum_of_squares(c, tile.rows, tile.cols));
 #pragma omp atomic
     t->squares += squares;
@@ -242,5 +242,7 @@ muon_status muon_tiled_product(const muon_work *work, int64_t matrix, const muon
   MUON_TRY(muon_cpu_for(work->device, &loop));
   if (p.delivery.target == MUON_TO_UPDATES)
     muon_cpu_flag(work, matrix, muon_judge_update(t.squares, &p.delivery));
+  if (p.delivery.target == MUON_TO_WEIGHTS && work->jobs[matrix].update_squares)
+    *work->jobs[matrix].update_squares = t.squares;
   return MUON_OK;
 }

@@ -214,13 +214,13 @@ static muon_status deliver_and_carry(muon_work *rest, muon_product *p) {
   return muon_update_queue_drain(&queue);
 }
 
-muon_status muon_cuda_product(const muon_work *work, const muon_product *product) {
+/* If it `applies`, the updates that have not failed go on through device/update.h. */
+static muon_status run_groups(const muon_work *work, const muon_product *product, bool applies) {
   muon_work rest = *work;
   muon_product p = *product;
   const muon_target target = p.delivery.target;
   muon_product_log(work, product);
   if (target == MUON_TO_UPDATES && rest.count > 0) aim_at_updates(work, &p);
-  const bool applies = p.delivery.report && has_updates_to_apply(work);
   const bool carries = applies && p.a.type == MUON_F16 && delivers_itself(work, &p);
   while (carries && rest.count > 0) MUON_TRY(deliver_and_carry(&rest, &p));
   while (rest.count > 0) {
@@ -236,6 +236,30 @@ muon_status muon_cuda_product(const muon_work *work, const muon_product *product
   }
   return applies && !carries ? apply_written(*work, p.delivery.rows, p.delivery.cols, true)
                              : MUON_OK;
+}
+
+/* A product that moves the weights leaves no update to measure, so it is formed once more. To move
+ * the weights by a written update instead would be quicker, but would change their last bits. */
+static muon_status measure_again(muon_work rest, muon_product p) {
+  muon_job jobs[MUON_CUDA_JOBS];
+  p.delivery = (muon_delivery){MUON_TO_UPDATES, p.delivery.rows, p.delivery.cols, 0, INFINITY};
+  while (rest.count > 0) {
+    muon_work group = rest;
+    group.count = muon_ceil_div(rest.count, muon_ceil_div(rest.count, MUON_CUDA_JOBS));
+    group.jobs = jobs;
+    for (int64_t i = 0; i < group.count; i++)
+      jobs[i] =
+          (muon_job){.update = rest.jobs[i].update, .update_squares = rest.jobs[i].update_squares};
+    if (has_updates_to_apply(&group)) MUON_TRY(run_groups(&group, &p, true));
+    skip_group(&rest, &p, group.count);
+  }
+  return MUON_OK;
+}
+
+muon_status muon_cuda_product(const muon_work *work, const muon_product *product) {
+  const muon_delivery *to = &product->delivery;
+  MUON_TRY(run_groups(work, product, to->report && has_updates_to_apply(work)));
+  return to->target == MUON_TO_WEIGHTS ? measure_again(*work, *product) : MUON_OK;
 }
 
 /* Two small products together fill more of the GPU, and save a launch. */
