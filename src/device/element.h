@@ -109,12 +109,11 @@ MUON_INLINE uint32_t muon_random(uint64_t key, int64_t index) {
 /* These round up in magnitude with a probability equal to the remainder. A finite value past the
  * type's range becomes its largest. */
 MUON_INLINE float muon_round_bf16_stochastic(float value, uint32_t random) {
-  const uint32_t size = muon_bits(value) & 0x7FFFFFFFU;
-  const uint32_t rounded = size + (random >> 16);
-  const uint32_t finite = rounded < 0x7F7F0000U ? rounded : 0x7F7F0000U;
-  const uint32_t other = size > 0x7F800000U ? size | 0x400000U : size;
-  return muon_from_bits(((size < 0x7F800000U ? finite : other) & 0x7FFF0000U) |
-                        (muon_bits(value) & 0x80000000U));
+  /* From the largest bf16 on, cutting the low bits off is right. That keeps a quiet NaN but not
+   * every signalling one, so `value` must be the result of arithmetic, never a plain copy. */
+  const uint32_t bits = muon_bits(value);
+  const uint32_t noise = (bits & 0x7FFFFFFFU) < 0x7F7F0000U ? random >> 16 : 0;
+  return muon_from_bits((bits + noise) & 0xFFFF0000U);
 }
 
 MUON_INLINE uint16_t muon_to_bf16_stochastic(float value, uint32_t random) {

@@ -52,7 +52,8 @@ Test(element, stochastic_rounding_is_unbiased_and_saturates) {
       cr_expect(fabs(sum / draws - values[v]) < 0.01 * spacing, "%g", values[v]);
     }
     cr_expect(f->stochastic(FLT_MAX, UINT32_MAX) == f->infinity - 1);
-    cr_expect(f->stochastic(INFINITY, 0) == f->infinity);
+    cr_expect(f->stochastic(INFINITY, UINT32_MAX) == f->infinity);
+    cr_expect(isnan(f->widen(f->stochastic(muon_from_bits(0x7FFFFFFFU), UINT32_MAX))));
   }
 }
 

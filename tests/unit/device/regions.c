@@ -1,5 +1,5 @@
 /* blend and measure on random regions, against element.h one element at a time. */
-#include "device/element.h"
+#include "device/momentum.h"
 #include "support/fixture.h"
 
 #define REGIONS 5
@@ -94,6 +94,26 @@ ON_EACH_DEVICE(blend_gives_the_defined_bits_and_touches_nothing_else) {
                 i);
     }
     fixture_release();
+  }
+}
+
+/* Its high half alone would be infinity. */
+ON_EACH_DEVICE(a_signalling_nan_is_still_a_nan_in_a_bf16_weight_or_momentum) {
+  enum { COUNT = 83 };
+  uint32_t nans[COUNT];
+  for (int i = 0; i < COUNT; i++) nans[i] = 0x7F800001U | (uint32_t)i << 31;
+  const muon_view from = {uploaded(device, nans, sizeof nans), MUON_F32, COUNT, 1};
+  for (int use = 0; use < 3; use++) {
+    const uint16_t zeros[COUNT] = {0};
+    const muon_view to = {uploaded(device, zeros, sizeof zeros), MUON_BF16, COUNT, 1};
+    const muon_region move = {1, COUNT, from, to, 1, (float)use, .keyed = true};
+    const muon_momentum_region advance = {
+        MUON_MOMENTUM_ADVANCE, {1, 0, 1, .in_bf16 = true}, 1, COUNT, from, to};
+    OK(use < 2 ? device->table->blend(device, &move, 1)
+               : device->table->momentum(device, &advance, 1));
+    const uint16_t *stored = downloaded(device, to.data, sizeof zeros);
+    for (int i = 0; i < COUNT; i++)
+      cr_assert(isnan(muon_from_bf16(stored[i])), "use %d, element %d", use, i);
   }
 }
 
