@@ -60,8 +60,8 @@ MUON_DEVICE span momentum_at(const muon_job &job, int64_t cols, int64_t row, int
 struct step {
   octet momentum;
   octet x;
-  octet gradient;
-  bool moving; /* the gradient is not zero */
+  double gradient_squares; /* if the job wants them */
+  bool moving;             /* the gradient is not zero */
 };
 
 MUON_DEVICE step step_at(const muon_job &job, int64_t cols, int64_t row, int64_t col,
@@ -69,12 +69,11 @@ MUON_DEVICE step step_at(const muon_job &job, int64_t cols, int64_t row, int64_t
   const int count = octet_count(col, cols);
   const muon_momentum_rates rates = muon_job_rates(&job);
   step s = {job.momentum ? load(momentum_at(job, cols, row, col)) : octet{},
-            {},
-            job.gradient.data ? load(span_of(job.gradient, row, col, count)) : octet{},
-            false};
+            job.gradient.data ? load(span_of(job.gradient, row, col, count)) : octet{}, 0, false};
+  if (job.gradient_squares) s.gradient_squares = sum_of_squares(s.x);
 #pragma unroll
   for (int i = 0; i < 8; i++) {
-    const float g = job.gradient_scale * s.gradient.at[i];
+    const float g = job.gradient_scale * s.x.at[i];
     float &momentum = s.momentum.at[i];
     s.moving |= g != 0;
     if (advance && rates.in_bf16)
@@ -120,7 +119,7 @@ MUON_DEVICE void measure_part(const job_list &list, int index, int part, muon_fa
     if (list.advance && job.momentum) store(momentum_at(job, cols, row, col), next.momentum);
     if (list.owed) store_scaled(list, index, row, col, next.x, guess);
     squares += sum_of_squares(next.x);
-    if (job.gradient_squares) gradient_squares += sum_of_squares(next.gradient);
+    gradient_squares += next.gradient_squares;
     moving |= next.moving;
   });
   const partial total = {block_sum(squares), job.gradient_squares ? block_sum(gradient_squares) : 0,
