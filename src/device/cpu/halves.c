@@ -26,7 +26,13 @@ MUON_UNROLLED void add_in_turn(__m512 values, __m512 sums[2]) {
   sums[1] = sum;
 }
 
-MUON_UNROLLED void add_to_columns(__m512 values, __mmask16 used, float *sums) {
+/* A strip of columns jumps from row to row, which the processor's prefetcher does not follow. */
+#define ROWS_AHEAD 4
+
+MUON_UNROLLED void add_to_columns(const uint16_t *from, int64_t stride, __mmask16 used,
+                                  float *sums) {
+  __builtin_prefetch(from + ROWS_AHEAD * stride);
+  const __m512 values = load_halves(from, used);
   _mm512_mask_storeu_ps(sums, used,
                         _mm512_fmadd_ps(values, values, _mm512_maskz_loadu_ps(used, sums)));
 }
@@ -37,7 +43,7 @@ MUON_AVX512 void muon_halves_add_squares(const muon_view *update, muon_rectangle
   const uint16_t *from = muon_view_at(update, area.row, area.col);
   for (int64_t row = 0; row < area.rows; row++, from += stride) {
     if (by_columns) {
-      EACH_VECTOR(area.cols, add_to_columns(load_halves(from + at, used), used, sums + at));
+      EACH_VECTOR(area.cols, add_to_columns(from + at, stride, used, sums + at));
     } else {
       __m512 own[2] = {0};
       EACH_VECTOR(area.cols, add_in_turn(load_halves(from + at, used), own));
@@ -49,6 +55,7 @@ MUON_AVX512 void muon_halves_add_squares(const muon_view *update, muon_rectangle
 /* A row of muon_halves_move(). */
 typedef struct moving_row {
   uint16_t *update;
+  int64_t update_stride;
   float *weight;
   const float *column_factors;
   float row_factor;
@@ -61,6 +68,7 @@ typedef enum scaling { UNSCALED, BY_ROWS, BY_COLUMNS } scaling;
 
 MUON_UNROLLED void move_vector(const moving_row *r, scaling lines, bool moves, bool cautious,
                                int64_t at, __mmask16 used) {
+  if (lines == BY_COLUMNS) __builtin_prefetch(r->update + at + ROWS_AHEAD * r->update_stride);
   __m512 update = load_halves(r->update + at, used);
   if (lines != UNSCALED) {
     update *= lines == BY_ROWS ? _mm512_set1_ps(r->row_factor)
@@ -83,6 +91,7 @@ MUON_UNROLLED void move_rows(const muon_region *region, muon_rectangle area, con
                              scaling lines, bool moves, bool cautious) {
   const int64_t update_stride = region->from.row_stride, weight_stride = region->to.row_stride;
   moving_row r = {muon_view_at(&region->from, area.row, area.col),
+                  update_stride,
                   moves ? muon_view_at(&region->to, area.row, area.col) : NULL,
                   factors,
                   .decay = region->to_scale,
