@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,18 @@ def test_a_low_floor_is_predicted_at_four_times_the_speed_of_its_steps(steps, fl
     stage = report.SUITES["stage"]
     theirs = 1e3 * report.price_peer("pytorch", stage, steps).seconds
     assert 4 * predicted_ms(stage, "hopper", f"auto@{floor}") <= theirs
+
+
+@pytest.mark.parametrize("weights", ["", "@bf16"])
+def test_any_one_rule_is_predicted_to_add_under_a_tenth_to_a_step(weights):
+    def step_ms(call):
+        stage = [replace(w, call=call + weights) for w in report.SUITES["stage"]]
+        return predicted_ms(stage, "hopper")
+
+    plain = step_ms("step")
+    # The metrics repeat a last product that has moved fp32 weights.
+    rules = [rule for rule in report.RULES if weights or rule != "metrics"]
+    assert [rule for rule in rules if step_ms(rule) >= 1.1 * plain] == []
 
 
 def test_the_log_accounts_for_the_methods_arithmetic():
