@@ -1,6 +1,6 @@
-/* The end of a step under hyperball. A matrix's factors depend on sums over its whole weight and
- * update (muon_ball_sums), so holders keep their updates until all have arrived, add up those sums
- * in one agreement, and only then move their weights. No owner needs a weight. */
+/* The end of a step under hyperball, for the weights that no batch has moved. A matrix's factors
+ * depend on sums over its whole weight and update (muon_ball_sums), so holders keep their updates
+ * until all have arrived, add up those sums in one agreement, and only then move their weights. */
 #ifndef MUON_HYPERBALL_H
 #define MUON_HYPERBALL_H
 
