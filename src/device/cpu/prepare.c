@@ -6,9 +6,6 @@
 #define MAX_BANDS 256
 #define BAND_ELEMENTS 32768
 
-/* Up to this length, rows are too short to pay for a run each. */
-#define SHORT_ROW 128
-
 typedef struct band_result {
   double squares;
   double gradient_squares;
@@ -97,7 +94,7 @@ static muon_status run_band(muon_cpu *worker, int64_t band, void *context) {
     scale(muon_view_at(&p->x, first, 0), end - first, p->cols, p->x.row_stride, p->factor);
     return MUON_OK;
   }
-  const int64_t run_rows = p->cols <= SHORT_ROW ? MUON_RUN / p->cols : 1;
+  const int64_t run_rows = muon_max(MUON_RUN / p->cols, 1);
   muon_squares squares[2] = {0};
   bool active = false;
   for (int64_t row = first; row < end; row += run_rows) {
