@@ -227,7 +227,7 @@ typedef struct muon_parameter {
   bool cautious; /* decays only the elements that the update, with any look-ahead, shrinks too */
   /* Each matrix keeps its Frobenius norm R, which must not be 0: it moves by lr R against the
    * update and is scaled back. There is no decay and no scale. With 16-bit weights R is rounded to
-   * 9 bits. Holders take 2 more bytes an element. */
+   * 9 bits. Holders take up to 2 more bytes an element. */
   bool hyperball;
 } muon_parameter;
 

@@ -54,4 +54,17 @@ static inline bool muon_plan_is_local(const muon_plan *plan, const muon_segment 
   return segment->peer == plan->matrices.rank && muon_plan_holds_alone(plan, segment->unit);
 }
 
+/* Whether an owned matrix's batch moves its weight, so that nothing else may. */
+static inline bool muon_plan_batch_moves(const muon_plan *plan, int32_t unit) {
+  const muon_entry *entry = &plan->layout.entries[plan->matrices.units[unit].parameter];
+  return muon_plan_holds_alone(plan, unit) && !plan->delay &&
+         entry->parameter.weight_type == MUON_F32;
+}
+
+/* Whether hyperball keeps a held segment's update until the end of the step. */
+static inline bool muon_plan_keeps_update(const muon_plan *plan, const muon_segment *segment) {
+  return plan->layout.entries[segment->parameter].parameter.hyperball &&
+         !(muon_plan_is_local(plan, segment) && muon_plan_batch_moves(plan, segment->unit));
+}
+
 #endif

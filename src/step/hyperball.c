@@ -27,7 +27,8 @@ muon_status muon_hyperball_create(muon_hyperball *h) {
         muon_layout_entry(layout, m)->parameter.hyperball && is_shared(layout, m) ? h->count++ : -1;
   h->shared_count = h->count;
   for (int64_t i = 0; i < w->held_count; i++) {
-    if (w->held_updates[w->held[i]->piece] && h->places[w->held[i]->serial] < 0)
+    if (layout->entries[w->held[i]->parameter].parameter.hyperball &&
+        h->places[w->held[i]->serial] < 0)
       h->places[w->held[i]->serial] = h->count++;
   }
   MUON_NEW(h->sums, h->count);
@@ -51,12 +52,10 @@ static muon_storage update_of(const muon_hyperball *h, const muon_segment *segme
   return (muon_storage){h->workspace->held_updates[segment->piece], MUON_F16, &segment->shard->box};
 }
 
-/* Whether a segment's weight is still to take this step. A batch moves an fp32 one that it has. */
+/* Whether a segment's weight is still to take this step. */
 static bool waits(const muon_hyperball *h, const muon_segment *segment) {
-  const muon_plan *plan = h->decision->state->plan;
-  const bool moved = muon_plan_is_local(plan, segment) && !plan->delay &&
-                     plan->layout.entries[segment->parameter].parameter.weight_type == MUON_F32;
-  return !moved && muon_decision_applies(h->decision, segment->parameter);
+  return muon_plan_keeps_update(h->decision->state->plan, segment) &&
+         muon_decision_applies(h->decision, segment->parameter);
 }
 
 /* Sets `sums` to this rank's share: of the weights alone, or with their `updates`. */
@@ -130,7 +129,7 @@ muon_status muon_hyperball_finish(muon_hyperball *h) {
   /* Backwards, to start with what the sums left in the cache. */
   for (int64_t i = h->workspace->held_count - 1; i >= 0; i--) {
     const muon_segment *segment = h->workspace->held[i];
-    if (h->places[segment->serial] < 0 || !waits(h, segment)) continue;
+    if (!waits(h, segment)) continue;
     muon_matrix_step step = muon_decision_step(d, segment->serial);
     muon_hyperball_apply(&muon_layout_entry(&d->state->plan->layout, segment->serial)->parameter,
                          h->sums[h->places[segment->serial]], &step);

@@ -71,11 +71,11 @@ static void take_shortcut(const muon_rounds *rounds, int32_t index, const muon_p
   const muon_state *state = rounds->decision->state;
   const int32_t own = state->plan->matrices.units[index].direct_piece;
   const muon_local_piece *piece = &state->plan->pieces[own];
-  const bool single = muon_plan_entry(state->plan, own)->parameter.weight_type == MUON_F32;
+  const bool moves = muon_plan_batch_moves(state->plan, index);
   void *held = job->rules.moments ? NULL : rounds->workspace->held_updates[own];
-  if (state->plan->delay || !muon_plan_holds_alone(state->plan, index) || !(single || held)) return;
-  if (single) job->weight = view_in(&piece->box, patch, &state->lent[own].weight, MUON_F32);
-  if (!single) job->update = view_in(&piece->box, patch, &(muon_tensor){held}, MUON_F16);
+  if (!moves && (!held || state->plan->delay || !muon_plan_holds_alone(state->plan, index))) return;
+  if (moves) job->weight = view_in(&piece->box, patch, &state->lent[own].weight, MUON_F32);
+  if (!moves) job->update = view_in(&piece->box, patch, &(muon_tensor){held}, MUON_F16);
   rounds->workspace->matrices[index].applied = true;
 }
 

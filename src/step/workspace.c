@@ -30,7 +30,7 @@ static muon_status list_held(muon_workspace *w) {
   return MUON_OK;
 }
 
-static int64_t divide_held_memory(muon_workspace *w) {
+static int64_t divide_held_memory(muon_workspace *w, const bool *keeps_updates) {
   const muon_plan *plan = w->state->plan;
   const muon_route *route = &plan->matrices;
   muon_arena a = {.base = w->held_memory};
@@ -40,12 +40,26 @@ static int64_t divide_held_memory(muon_workspace *w) {
       w->matrices[u].second_moment = muon_arena_take(&a, bytes, 64);
   }
   for (int64_t i = 0; i < plan->piece_count; i++) {
-    const muon_parameter *p = &muon_plan_entry(plan, i)->parameter;
-    if (p->hyperball && plan->pieces[i].shard)
+    const int32_t dims = muon_plan_entry(plan, i)->parameter.dims;
+    if (keeps_updates[i])
       w->held_updates[i] =
-          muon_arena_take(&a, 2 * muon_box_elements(p->dims, &plan->pieces[i].box), MUON_ALIGNMENT);
+          muon_arena_take(&a, 2 * muon_box_elements(dims, &plan->pieces[i].box), MUON_ALIGNMENT);
   }
   return a.used;
+}
+
+static muon_status create_held_memory(muon_workspace *w) {
+  const muon_plan *plan = w->state->plan;
+  bool *keeps_updates = NULL; /* for each piece */
+  MUON_NEW(keeps_updates, plan->piece_count);
+  for (int64_t i = 0; i < w->held_count; i++)
+    keeps_updates[w->held[i]->piece] |= muon_plan_keeps_update(plan, w->held[i]);
+  w->held_bytes = divide_held_memory(w, keeps_updates);
+  const muon_status status =
+      muon_queue_allocate(w->state->queue, MUON_SPACE_DEVICE, w->held_bytes, &w->held_memory);
+  divide_held_memory(w, keeps_updates);
+  free(keeps_updates);
+  return status;
 }
 
 float *muon_workspace_second_moment(const muon_workspace *w, int32_t unit) {
@@ -158,9 +172,7 @@ muon_status muon_workspace_create(muon_workspace *w) {
   divide_whole_sums(w);
   MUON_NEW(w->held_updates, plan->piece_count);
   MUON_TRY(list_held(w));
-  w->held_bytes = divide_held_memory(w);
-  MUON_TRY(muon_queue_allocate(queue, MUON_SPACE_DEVICE, w->held_bytes, &w->held_memory));
-  divide_held_memory(w);
+  MUON_TRY(create_held_memory(w));
 
   size_slots(w);
   w->bytes = divide_workspace(w);

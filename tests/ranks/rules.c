@@ -152,6 +152,8 @@ static void hyperball_keeps_the_norm(const test_rig *rig) {
     for (int i = 0; i < ELEMENTS; i++) r->weight[i] *= radius / moved;
     expect(r, r->weight, 1e-6);
   }
+  const int64_t kept = muon_stats_get(r->m->optimizer).buffer_bytes;
+  EXPECT(rig->trainers + rig->services > 1 || kept == 0, "a rank alone keeps %ld bytes", kept);
   finish(r);
 }
 
