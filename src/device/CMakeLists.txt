@@ -11,6 +11,7 @@ set_source_files_properties(${sources} TARGET_DIRECTORY muon_core
 set_property(SOURCE cpu/cholesky.c cpu/factor.c cpu/exact.c TARGET_DIRECTORY muon_core APPEND
              PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
 # Instrumenting their unrolled loops takes the compiler minutes, so the sanitizers and the fuzzers
-# leave them out. Their tests fill the memory around each operand with NaN instead.
+# leave them out. Their tests fill the memory around each operand with NaN instead, except for the
+# lanes, whose operands lie in a worker's own memory.
 set_property(SOURCE cpu/cholesky.c cpu/direct.c cpu/fixed.c cpu/inverses.c cpu/lanes.c cpu/thin.c
              TARGET_DIRECTORY muon_core APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all)

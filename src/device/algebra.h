@@ -413,6 +413,7 @@ struct muon_lanes {
   /* Room for such a work. It lasts until the task calls a product or a factorization of the
    * device's own algebra. */
   void *(*memory)(muon_device *worker);
+  int64_t memory_bytes;
   /* In place of prepare: scales the job's gradients to that norm. It flags those whose own norm is
    * extreme, or not well above their `eps`. */
   void (*load)(const muon_work *work, const muon_stack *x, float norm, const float *eps);

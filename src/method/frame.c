@@ -64,8 +64,8 @@ muon_footprint muon_frame_place(muon_device *device, const muon_recipe *recipe, 
   return (muon_footprint){lasting.used, passing.used};
 }
 
-void muon_frame_place_in_lanes(muon_device *worker, const muon_recipe *recipe, int64_t count,
-                               muon_job *dense, muon_frame *frame) {
+muon_status muon_frame_place_in_lanes(muon_device *worker, const muon_recipe *recipe, int64_t count,
+                                      muon_job *dense, muon_frame *frame) {
   const muon_lanes *lanes = worker->table->algebra->lanes;
   const int64_t bytes = recipe->rows * recipe->cols * (int64_t)sizeof(float);
   muon_pool pool = {lanes->memory(worker), muon_round_up(count, MUON_LANE_COUNT), recipe->device};
@@ -77,6 +77,10 @@ void muon_frame_place_in_lanes(muon_device *worker, const muon_recipe *recipe, i
   const muon_view view = {take_bytes(&pool, pool.count * bytes), MUON_F32, recipe->cols, 1};
   *dense = (muon_job){.gradient = view, .update = view};
   muon_methods[recipe->method]->place(frame, MUON_F32, &pool, &pool);
+  MUON_CHECK(pool.used <= lanes->memory_bytes, MUON_ERROR_MEMORY,
+             "matrices of %ld x %ld need %ld bytes in the lanes, which have %ld", recipe->rows,
+             recipe->cols, pool.used, lanes->memory_bytes);
+  return MUON_OK;
 }
 
 muon_frame muon_frame_select(const muon_frame *frame, int64_t matrix) {

@@ -140,8 +140,8 @@ muon_footprint muon_frame_place(muon_device *device, const muon_recipe *recipe, 
                                 int64_t count, void *kept, void *scratch, muon_frame *frame);
 
 /* The same for the device's lanes, in their own memory. `dense` becomes the frame's job. */
-void muon_frame_place_in_lanes(muon_device *worker, const muon_recipe *recipe, int64_t count,
-                               muon_job *dense, muon_frame *frame);
+muon_status muon_frame_place_in_lanes(muon_device *worker, const muon_recipe *recipe, int64_t count,
+                                      muon_job *dense, muon_frame *frame);
 
 /* Narrows the frame to one matrix. */
 muon_frame muon_frame_select(const muon_frame *frame, int64_t matrix);

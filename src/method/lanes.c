@@ -140,7 +140,7 @@ muon_status muon_lanes_run(muon_device *worker, const muon_batch *batch, int64_t
   const muon_recipe *recipe = batch->recipe;
   muon_frame frame;
   muon_job dense;
-  muon_frame_place_in_lanes(worker, recipe, count, &dense, &frame);
+  MUON_TRY(muon_frame_place_in_lanes(worker, recipe, count, &dense, &frame));
   /* A weight takes the update that it would get by way of the job's. */
   if (batch->jobs->update.type == MUON_F16) dense.update.type = MUON_F16;
   const muon_series start = muon_series_at(batch, first);

@@ -409,5 +409,6 @@ const muon_lanes muon_cpu_lanes = {
     {.product = product, .audit = audit, .sum_inverses = sum_inverses, .summed_side = summed_side},
     width,
     memory,
+    MUON_WORKER_BYTES,
     load};
 #endif

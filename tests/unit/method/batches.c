@@ -271,8 +271,10 @@ static muon_status failing_lanes(const muon_work *work, const muon_inverses *giv
 ON_HOST(cpu, a_failed_factorization_in_a_lane_is_tried_again_alone) {
   muon_device *device = fixture_device(MUON_DEVICE_CPU, 1);
   muon_algebra *algebra = intercept(device);
-  if (!algebra->lanes) cr_skip_test("this processor has no kernels for lanes");
-  muon_lanes lanes = *algebra->lanes;
+  if (!algebra->lanes || algebra->lanes->width(device, 20, 30) == 0)
+    cr_skip_test("this processor has no kernels for lanes");
+  static muon_lanes lanes;
+  lanes = *algebra->lanes;
   lanes.algebra.sum_inverses = failing_lanes;
   algebra->lanes = &lanes;
   algebra->inverse_cholesky = failing_cholesky;
