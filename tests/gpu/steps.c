@@ -10,7 +10,7 @@
   Test(steps, name, .fini = fixture_end) { name(fixture_device(MUON_DEVICE_CUDA, 1)); }            \
   static void name(muon_device *device)
 
-enum { MATRICES = 3, ROWS = 136, COLS = 200 };
+enum { MATRICES = 3, ROWS = 136, COLS = 200, FEW_JOBS = 16, MOST_JOBS = 128 };
 
 static float *floats_of(muon_device *device, matrix values, int64_t offset) {
   float *memory = device_memory(device, 4 * (values.rows * values.cols + offset));
@@ -126,14 +126,17 @@ static muon_status faulty_product(const muon_work *work, const muon_product *pro
   muon_stack a = product->a;
   a.data = (char *)a.data + a.stride * muon_dtype_bytes(a.type);
   MUON_TRY(sound->combine(&victim, &a, &(muon_sum){{{wrong_factor, a}}}, 0));
-  return sound->product(work, product);
+  /* Few small matrices then take the Hopper kernel in several launches, on any GPU. */
+  muon_work all = *work;
+  all.as_if_large |= work->count <= FEW_JOBS;
+  return sound->product(&all, product);
 }
 
 static void run_jobs(muon_device *device, muon_method method, const muon_job *jobs, int64_t count,
                      muon_outcome *outcome) {
   muon_recipe recipe;
-  OK(muon_recipe_resolve(&(muon_method_options){.method = method}, device->kind, ROWS, COLS,
-                         &recipe));
+  OK(muon_recipe_resolve(&(muon_method_options){.method = method}, device->kind, ROWS,
+                         jobs->update.row_stride, &recipe));
   const muon_footprint footprint = muon_recipe_footprint(device, &recipe, count);
   const muon_batch batch = {.recipe = &recipe,
                             .jobs = jobs,
@@ -205,21 +208,20 @@ ON_GPU_PATHS(a_weight_whose_update_is_ruled_out_decays_once_and_takes_the_redone
 
 /* ---- The rules, which a Hopper product carries ---- */
 
-enum { JOBS = 16, ELEMENTS = ROWS * COLS };
-
 /* Each has the same values, in memory of its own. */
-static void make_twins(muon_device *device, muon_job twins[2][JOBS]) {
-  uint16_t *updates = device_memory(device, 2L * 2 * JOBS * ELEMENTS);
-  for (int64_t i = 0; i < JOBS; i++) {
-    const matrix weight = matrix_gaussian(ROWS, COLS);
-    const matrix moments = matrix_gaussian(1, COLS);
-    float *gradient = floats_of(device, matrix_gaussian(ROWS, COLS), 0);
+static void make_twins(muon_device *device, int64_t count, int64_t cols,
+                       muon_job twins[2][MOST_JOBS]) {
+  uint16_t *updates = device_memory(device, 2L * 2 * count * ROWS * cols);
+  for (int64_t i = 0; i < count; i++) {
+    const matrix weight = matrix_gaussian(ROWS, cols);
+    const matrix moments = matrix_gaussian(1, cols);
+    float *gradient = floats_of(device, matrix_gaussian(ROWS, cols), 0);
     for (int64_t twin = 0; twin < 2; twin++) {
       twins[twin][i] = (muon_job){
-          .gradient = {gradient, MUON_F32, COLS, 1},
+          .gradient = {gradient, MUON_F32, cols, 1},
           .gradient_scale = 1,
-          .update = {updates + (twin * JOBS + i) * ELEMENTS, MUON_F16, COLS, 1},
-          .weight = {floats_of(device, weight, 0), MUON_F32, COLS, 1},
+          .update = {updates + (twin * count + i) * ROWS * cols, MUON_F16, cols, 1},
+          .weight = {floats_of(device, weight, 0), MUON_F32, cols, 1},
           .decay = 0.5F,
           .rate = -0.25F,
           .rules = {i % 4 < 2 ? floats_of(device, moments, 0) : NULL, 0.5F, 0.5F,
@@ -229,28 +231,28 @@ static void make_twins(muon_device *device, muon_job twins[2][JOBS]) {
   }
 }
 
-ON_GPU_PATHS(each_matrix_takes_its_rules_once_and_a_redone_one_only_afterwards) {
-  muon_job twins[2][JOBS];
-  muon_job bare[JOBS];
-  make_twins(device, twins);
-  for (int i = 0; i < JOBS; i++)
+static void expect_rules_once(muon_device *device, int64_t count, int64_t cols) {
+  muon_job twins[2][MOST_JOBS];
+  muon_job bare[MOST_JOBS];
+  make_twins(device, count, cols, twins);
+  for (int i = 0; i < count; i++)
     bare[i] = (muon_job){twins[1][i].gradient, 1, .update = twins[1][i].update};
   muon_outcome outcome = {0};
   wrong_factor = 1.5F;
-  run_jobs(device, MUON_METHOD_GRAM_RATIONAL, twins[0], JOBS, &outcome);
-  run_jobs(device, MUON_METHOD_GRAM_RATIONAL, bare, JOBS, &outcome);
+  run_jobs(device, MUON_METHOD_GRAM_RATIONAL, twins[0], count, &outcome);
+  run_jobs(device, MUON_METHOD_GRAM_RATIONAL, bare, count, &outcome);
   cr_expect(outcome.redone == 2 && outcome.dropped == 0);
   /* There is room for the factors of a few matrices at a time. */
-  const muon_work work = {device, JOBS, twins[1], .spare = device_memory(device, 5L * 4 * COLS),
-                          .spare_bytes = 5L * 4 * COLS};
-  OK(device->table->algebra->apply_updates(&work, ROWS, COLS));
-  for (int i = 0; i < JOBS; i++) {
+  const muon_work work = {device, count, twins[1], .spare = device_memory(device, 5L * 4 * cols),
+                          .spare_bytes = 5L * 4 * cols};
+  OK(device->table->algebra->apply_updates(&work, ROWS, cols));
+  for (int i = 0; i < count; i++) {
     const muon_job *a = &twins[0][i], *b = &twins[1][i];
     const struct {
       void *a, *b;
       int64_t bytes;
-    } results[] = {{a->weight.data, b->weight.data, 4L * ELEMENTS},
-                   {a->rules.moments, b->rules.moments, 4L * COLS},
+    } results[] = {{a->weight.data, b->weight.data, 4L * ROWS * cols},
+                   {a->rules.moments, b->rules.moments, 4L * cols},
                    {a->update_squares, b->update_squares, sizeof(double)}};
     for (int r = 0; r < 3; r++)
       cr_expect(!results[r].a || memcmp(downloaded(device, results[r].a, results[r].bytes),
@@ -261,4 +263,13 @@ ON_GPU_PATHS(each_matrix_takes_its_rules_once_and_a_redone_one_only_afterwards) 
     cr_expect(squares > 0.7 * ROWS && squares < 1.4 * ROWS, "matrix %d has squares of %g", i,
               squares);
   }
+}
+
+ON_GPU_PATHS(each_matrix_takes_its_rules_once_and_a_redone_one_only_afterwards) {
+  expect_rules_once(device, FEW_JOBS, COLS);
+}
+
+/* On a real GPU, every multiprocessor has blocks of a launch that carries a pass. */
+Test(large, a_full_grid_carries_the_rules) {
+  expect_rules_once(fixture_device(MUON_DEVICE_CUDA, 1), MOST_JOBS, 1280);
 }

@@ -118,8 +118,7 @@ static muon_status deliver(muon_work work, muon_product p) {
   return muon_cuda_judge(&work, &p.delivery, NULL);
 }
 
-/* One call of cuBLAS, with the weights as addend and output. No hand-written tensor-core kernel
- * ever writes a weight. */
+/* One call of cuBLAS, with the weights as addend and output. */
 static muon_status apply(const muon_work *work, const muon_product *p) {
   const muon_stack weights = stacked(work, p);
   const muon_gemm gemm = {weights, work->jobs->rate * p->alpha, p->a,
