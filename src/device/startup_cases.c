@@ -212,8 +212,7 @@ static void give_targets(muon_trial *t, const muon_case *c, bool weights) {
   }
 }
 
-/* The second matrix's update is too large, which must be
- * flagged. */
+/* The second matrix's update is too large, which must be flagged. */
 static void deliver_to_jobs(muon_trial *t, const muon_case *c, muon_product *p) {
   const bool weights = p->delivery.target == MUON_TO_WEIGHTS;
   if (c->rules)

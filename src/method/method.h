@@ -81,9 +81,7 @@ typedef struct muon_batch {
   const muon_job *jobs;
   int64_t count; /* of matrices */
   /* On the CPU, a series of matrices needs only its first and last job, if the jobs differ in
-   * nothing but their addresses and those are evenly spaced. So many matrices have no job for that
-   * reason.
-   */
+   * nothing but their addresses and those are evenly spaced. This counts the matrices between. */
   int64_t unlisted;
   void *kept;
   void *scratch;

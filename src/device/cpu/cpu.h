@@ -145,9 +145,9 @@ static inline void muon_run_fetch(const muon_view *view, int64_t row, int64_t co
 }
 
 /* A sum of squares whose order of additions is the same at every vector width. */
-#define MUON_LANES 32
+#define MUON_PARTIAL_SUMS 32
 typedef struct muon_squares {
-  double lanes[MUON_LANES];
+  double lanes[MUON_PARTIAL_SUMS];
 } muon_squares;
 
 void muon_squares_add(muon_squares *squares, const float *values, int64_t count);

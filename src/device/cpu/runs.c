@@ -117,13 +117,13 @@ enum { PREFETCH_FLOATS = 2048, LINE_FLOATS = 16 };
 
 MUON_VECTORIZED static void add_squares(double *restrict lanes, const float *restrict values,
                                         int64_t count) {
-  double sums[MUON_LANES];
+  double sums[MUON_PARTIAL_SUMS];
   memcpy(sums, lanes, sizeof sums);
   int64_t at = 0;
-  for (; at + MUON_LANES <= count; at += MUON_LANES) {
-    for (int i = 0; i < MUON_LANES; i += LINE_FLOATS)
+  for (; at + MUON_PARTIAL_SUMS <= count; at += MUON_PARTIAL_SUMS) {
+    for (int i = 0; i < MUON_PARTIAL_SUMS; i += LINE_FLOATS)
       __builtin_prefetch(values + at + i + PREFETCH_FLOATS, 0, 2);
-    for (int i = 0; i < MUON_LANES; i++) sums[i] += (double)values[at + i] * values[at + i];
+    for (int i = 0; i < MUON_PARTIAL_SUMS; i++) sums[i] += (double)values[at + i] * values[at + i];
   }
   memcpy(lanes, sums, sizeof sums);
   for (int i = 0; at + i < count; i++) lanes[i] += (double)values[at + i] * values[at + i];
@@ -136,7 +136,7 @@ void muon_squares_add(muon_squares *squares, const float *values, int64_t count)
 double muon_squares_total(const muon_squares *squares) {
   enum { WAYS = 8 }; /* sums that do not wait for each other */
   double s[WAYS] = {0};
-  for (int i = 0; i < MUON_LANES; i += WAYS) {
+  for (int i = 0; i < MUON_PARTIAL_SUMS; i += WAYS) {
     for (int way = 0; way < WAYS; way++) s[way] += squares->lanes[i + way];
   }
   return ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
