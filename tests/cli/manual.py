@@ -142,6 +142,7 @@ RULES = [
     Rule("python tests/bench/pure_bf16.py", ends="the target is"),
     Rule("python tests/bench/overhead.py", ends="^targets"),
     Rule("python tests/bench/rules.py", "{} --repeats 1", ends="^adds more"),
+    Rule("python tests/bench/oracles.py", ends="^failed"),
     Rule("tests/bench/service.py", "python {} --width 64 --sequences 1 --turns 1", ends="^target"),
     Rule("tests/bench/rebalance.py", "launch/local-mpirun -n 2 python {}", ends="^target"),
     Rule("tests/bench/qk_clip.py", "python {} --tokens 64"),
