@@ -1,6 +1,8 @@
 /* See beside.h. */
 #include "cli/beside.h"
 
+#include "cli/node_ranks.h"
+
 #include <errno.h>
 #include <omp.h>
 #include <sched.h>
@@ -82,36 +84,19 @@ static muon_status bind_rank(int32_t trainers, int32_t trainer_cores, int32_t in
   return MUON_OK;
 }
 
-static int32_t variable(const char *name) {
-  const char *text = getenv(name);
-  return text ? (int32_t)strtol(text, NULL, 10) : -1;
-}
-
-/* Slurm lists the nodes' tasks as in "9(x2),5". */
-static int32_t slurm_tasks_here(void) {
-  char *next = getenv("SLURM_STEP_TASKS_PER_NODE");
-  for (int64_t node = variable("SLURM_NODEID"); next; next = strchr(next, ',')) {
-    const int32_t tasks = (int32_t)strtol(next + (*next == ','), &next, 10);
-    node -= strncmp(next, "(x", 2) == 0 ? strtol(next + 2, NULL, 10) : 1;
-    if (node < 0) return tasks;
-  }
-  return -1;
-}
-
 muon_status muon_beside(char **trainer, int32_t trainer_cores, int32_t *cores) {
-  /* An mpirun within a job has Slurm's variables too, but they describe its daemons. */
-  const bool by_mpirun = getenv("OMPI_COMM_WORLD_LOCAL_RANK");
-  const int32_t index = variable(by_mpirun ? "OMPI_COMM_WORLD_LOCAL_RANK" : "SLURM_LOCALID");
-  const int32_t ranks = by_mpirun ? variable("OMPI_COMM_WORLD_LOCAL_SIZE") : slurm_tasks_here();
-  MUON_REQUIRE(index >= 0 && index < ranks && ranks > 1,
+  const muon_node_ranks node = muon_node_ranks_find();
+  MUON_REQUIRE(node.count >= 0 || !getenv("PRTE_LAUNCHED"),
+               "--beside cannot learn this node's ranks from mpirun; unset PMIX_MCA_pmdl");
+  MUON_REQUIRE(node.index >= 0 && node.index < node.count && node.count > 1,
                "--beside needs Open MPI's mpirun or srun to start at least two ranks on each node");
   /* OpenMP has then bound this process to one core already, before main(). */
   MUON_REQUIRE(omp_get_proc_bind() == omp_proc_bind_false,
                "--beside divides the node's cores itself; unset OMP_PROC_BIND, OMP_PLACES and "
                "GOMP_CPU_AFFINITY, or "
                "set them for the trainer alone, as in: env OMP_PROC_BIND=true TRAINER");
-  MUON_TRY(bind_rank(ranks - 1, trainer_cores, index, cores));
-  if (index == ranks - 1) return MUON_OK;
+  MUON_TRY(bind_rank(node.count - 1, trainer_cores, node.index, cores));
+  if (node.index == node.count - 1) return MUON_OK;
   setenv("MUONSHARD_SERVICES", "1", true); /* a trainer that does not look for it is stopped */
   execvp(trainer[0], trainer);
   return MUON_FAIL(MUON_ERROR_FILE, "cannot run %s: %s", trainer[0], strerror(errno));

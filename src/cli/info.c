@@ -103,16 +103,10 @@ static json_t *describe_system(void) {
 
 /* Only settings that steer us or our libraries, since people post this report. */
 static json_t *describe_environment(void) {
-  static const char *const starts[] = {"MUONSHARD_",
-                                       "OMP_",
-                                       "ONEDNN_",
-                                       "DNNL_",
-                                       "NCCL_",
-                                       "OMPI_MCA_pml",
-                                       "OMPI_MCA_btl",
-                                       "LD_PRELOAD=",
-                                       "LD_LIBRARY_PATH=",
-                                       "CUDA_VISIBLE_DEVICES="};
+  static const char *const starts[] = {
+      "MUONSHARD_",           "OMP_",         "ONEDNN_",       "DNNL_",       "NCCL_",
+      "OMPI_MCA_pml",         "OMPI_MCA_btl", "PMIX_MCA_pmdl", "LD_PRELOAD=", "LD_LIBRARY_PATH=",
+      "CUDA_VISIBLE_DEVICES="};
   json_t *settings = json_array();
   for (char **setting = environ; *setting; setting++)
     for (size_t i = 0; i < sizeof starts / sizeof *starts; i++)

@@ -74,7 +74,7 @@ static void give_up_starting(int number) {
   const char *text =
       number == SIGALRM
           ? "muonshard serve: the trainers have not joined within --start-timeout. Has one ended "
-            "before muonshard.init() or muon_world_create()?\n"
+            "before muonshard.init() or muon_world_create()? Trainers under torchrun cannot join.\n"
           : "muonshard serve: stopped before the trainers had joined\n";
   (void)!write(STDERR_FILENO, text, strlen(text));
   _exit(EXIT_FAILURE);

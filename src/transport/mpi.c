@@ -116,27 +116,55 @@ static muon_status start_mpi(context *c) {
   return check(MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &provided), "MPI_Init_thread");
 }
 
-/* An MPI that cannot talk to its launcher may start each task as a world of one, as Open MPI 5 does
- * under `srun --mpi=pmi2`. Each would then train alone, and save over the others. */
-static muon_status check_launcher(void) {
-  int size = 0;
-  MPI_Comm_size(MPI_COMM_WORLD, &size);
-  /* Open MPI's own mpirun is always understood. Slurm's variables then describe its daemons. */
-  if (size > 1 || getenv("OMPI_COMM_WORLD_SIZE")) return MUON_OK;
-  const char *tasks = getenv("PMI_SIZE");
+static void version(char *text, size_t capacity) {
+  char full[MPI_MAX_LIBRARY_VERSION_STRING] = "";
+  int length = 0;
+  MPI_Get_library_version(full, &length);
+  snprintf(text, capacity, "%.*s", (int)strcspn(full, ",\n"), full);
+}
+
+/* Whether the launcher has started other tasks, or may have. MPI's start rewrites PMIX_RANK. */
+static bool others_were_launched(void) {
+  const char *rank = getenv("PMIX_RANK");
+  if (rank && strcmp(rank, "0") != 0) return true;
+  const char *tasks = getenv("OMPI_COMM_WORLD_SIZE");
+  /* Under PMIX_MCA_pmdl=^ompi, the mpirun of Open MPI 5 gives no count. Only a library of that
+   * generation can be trusted to have asked it. */
+  if (!tasks && getenv("PRTE_LAUNCHED")) {
+    static const char ours[] = "Open MPI v";
+    char library[64];
+    version(library, sizeof library);
+    return strncmp(library, ours, strlen(ours)) != 0 ||
+           strtol(library + strlen(ours), NULL, 10) < 5;
+  }
+  /* Slurm comes last: under an mpirun, its variables describe the daemons. */
+  if (!tasks) tasks = getenv("PMI_SIZE");
   if (!tasks) tasks = getenv("SLURM_STEP_NUM_TASKS");
-  MUON_CHECK(!tasks || strcmp(tasks, "1") == 0, MUON_ERROR_TRANSPORT,
-             "%.20s tasks were launched, but MPI started this one alone, because it cannot talk to "
-             "the launcher; use this MPI's own mpirun, or for Open MPI, srun --mpi=pmix",
-             tasks);
+  return tasks && strcmp(tasks, "1") != 0;
+}
+
+/* An MPI that cannot talk to its launcher may start each task as a world of one, as Open MPI 5 does
+ * under `srun --mpi=pmi2`, and Open MPI 4 under the mpirun of 5. Each would then train alone, and
+ * save over the others. */
+static muon_status check_not_alone(void) {
+  int size = 0;
+  char library[64];
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  version(library, sizeof library);
+  MUON_CHECK(size > 1, MUON_ERROR_TRANSPORT,
+             "tasks were launched, but MPI started this one alone, because %s cannot talk to the "
+             "launcher; use that MPI's own mpirun, put the launcher's MPI on LD_LIBRARY_PATH, or "
+             "for Open MPI, use srun --mpi=pmix",
+             library);
   return MUON_OK;
 }
 
 static muon_status split(context *c, const int64_t *communicator, bool service, muon_link *link) {
+  const bool in_company = others_were_launched();
   MUON_TRY(start_mpi(c));
   MPI_Comm parent = communicator ? MPI_Comm_f2c((MPI_Fint)*communicator) : MPI_COMM_WORLD;
   MUON_REQUIRE(parent != MPI_COMM_NULL, "the communicator is MPI_COMM_NULL");
-  if (parent == MPI_COMM_WORLD) MUON_TRY(check_launcher());
+  if (parent == MPI_COMM_WORLD && in_company) MUON_TRY(check_not_alone());
   MUON_TRY(check(MPI_Comm_split(parent, 0, service, &c->all), "MPI_Comm_split"));
   MUON_TRY(check(MPI_Comm_split(c->all, service, 0, &c->role), "MPI_Comm_split"));
   MPI_Comm_set_errhandler(c->all, MPI_ERRORS_RETURN);
@@ -162,13 +190,6 @@ static muon_status open_link(const int64_t *communicator, bool service, muon_lin
 
 static int64_t role_communicator(const muon_link *link) {
   return MPI_Comm_c2f(((const context *)link->context)->role);
-}
-
-static void version(char *text, size_t capacity) {
-  char full[MPI_MAX_LIBRARY_VERSION_STRING] = "";
-  int length = 0;
-  MPI_Get_library_version(full, &length);
-  snprintf(text, capacity, "%.*s", (int)strcspn(full, ",\n"), full);
 }
 
 MUON_API const muon_mpi_module muon_module_mpi = {MUON_MODULE_HEADER, open_link,  role_communicator,

@@ -3,6 +3,7 @@
 #include "world/world.h"
 
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -241,7 +242,13 @@ static void destroy_on_success(int exit_status, void *argument) {
   if (exit_status != 0 || getpid() != world->process) return;
   world->exiting = true;
   world->link = world->bare_link;
-  (void)muon_world_destroy(world);
+  /* No caller is left to tell, and the launcher ends the other ranks before they can say it. */
+  if (muon_world_destroy(world) == MUON_ERROR_MISMATCH) {
+    fprintf(stderr,
+            "muonshard: a trainer exits while another is in a collective call: %s. Every rank must "
+            "call save_checkpoint(), load_checkpoint() and step(), not only rank 0\n",
+            muon_last_error());
+  }
 }
 
 muon_status muon_world_destroy_at_exit(muon_world *world) {

@@ -14,7 +14,8 @@ foreach(suite ${suites})
                        SKIP_REGULAR_EXPRESSION "\n([0-9]+ passed, )?[0-9]+ skipped in")
 endforeach()
 
-muon_add_unit_test(beside beside.c ${PROJECT_SOURCE_DIR}/src/cli/beside.c)
+muon_add_unit_test(beside beside.c ${PROJECT_SOURCE_DIR}/src/cli/beside.c
+                   ${PROJECT_SOURCE_DIR}/src/cli/node_ranks.c)
 
 add_executable(signalled-trainer signalled_trainer.c)
 target_link_libraries(signalled-trainer PRIVATE muonshard)

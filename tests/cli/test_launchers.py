@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+ALONE = "tasks were launched, but MPI started this one alone"
+
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_hostfile_may_have_any_line_ends(shell, end):
@@ -48,8 +50,25 @@ def test_a_hostfile_starts_one_program_and_keeps_its_arguments(shell, show):
             "call muonshard.init() first",
         ),
         # What a task sees under a launcher whose protocol Open MPI does not speak, as MPICH's.
-        ("PMI_RANK=0 PMI_SIZE=2 train-moe --steps 1", "2 tasks were launched, but MPI started"),
+        ("PMI_RANK=0 PMI_SIZE=2 train-moe --steps 1", ALONE),
+        # Under the mpirun of Open MPI 4 with the library of 5, and under any launcher of PMIx.
+        ("OMPI_COMM_WORLD_SIZE=2 train-moe --steps 1", ALONE),
+        ("PMIX_RANK=1 train-moe --steps 1", ALONE),
     ],
 )
 def test_a_mistake_is_named(shell, command, cause):
     assert cause in shell.error(command)
+
+
+def test_the_first_rank_does_not_train_alone_under_a_newer_mpirun(shell):
+    """These are all that the mpirun of Open MPI 5 says under PMIX_MCA_pmdl=^ompi."""
+    if "Open MPI v4" not in shell.output("muonshard info"):
+        pytest.skip("needs the library of Open MPI 4")
+    assert ALONE in shell.error("PRTE_LAUNCHED=1 PMIX_RANK=0 train-moe --steps 1")
+
+
+def test_beside_asks_the_launcher_if_the_variables_are_missing(shell):
+    hidden = "env -u OMPI_COMM_WORLD_LOCAL_RANK -u OMPI_COMM_WORLD_LOCAL_SIZE PRTE_LAUNCHED=1"
+    beside = "muonshard serve --beside muonshard bench --shape 8x8 --json"
+    run = shell.json(f"launch/local-mpirun -n 2 {hidden} {beside}")
+    assert [rank["service"] for rank in run["ranks"]] == [False, True]

@@ -1,5 +1,6 @@
 """Whole jobs: the example script, preemption, and trainers that fail."""
 
+import os
 import re
 import signal
 import sys
@@ -7,8 +8,10 @@ import time
 
 import psutil
 import pytest
+import torch.distributed as dist
 
-from support import ROOT, mpirun, output_of, run, started
+import muonshard
+from support import ROOT, mpirun, output_of, run, started, torchrun
 
 EXAMPLE = ROOT / "launch/examples/train_moe.py"
 TEXT = ROOT / "include/muonshard/muonshard.h"
@@ -80,3 +83,60 @@ def test_a_trainer_that_fails_ends_the_job(fault, cause, deadline_ms):
     while any(map(is_alive, pids)):
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+@pytest.mark.parametrize(
+    ("variables", "refused"),
+    [
+        ("OMPI_NUM_APP_CTX=2 OMPI_COMM_WORLD_SIZE=2 GROUP_WORLD_SIZE=1", True),
+        ("OMPI_NUM_APP_CTX=2 OMPI_COMM_WORLD_SIZE=3 GROUP_WORLD_SIZE=2", True),
+        ("OMPI_NUM_APP_CTX=2 GROUP_WORLD_SIZE=1", True),  # launch/local-mpirun on Open MPI 5
+        ("MUONSHARD_SERVICES=1 GROUP_WORLD_SIZE=1", True),
+        ("OMPI_NUM_APP_CTX=2 OMPI_COMM_WORLD_SIZE=2 GROUP_WORLD_SIZE=2", False),
+        ("OMPI_NUM_APP_CTX=1 OMPI_COMM_WORLD_SIZE=2 GROUP_WORLD_SIZE=1", False),
+        ("OMPI_NUM_APP_CTX=2 GROUP_WORLD_SIZE=1 MUONSHARD_SERVICES=0", False),
+    ],
+)
+def test_torchrun_is_refused_only_beside_a_service(monkeypatch, variables, refused):
+    settings = dict(item.split("=") for item in f"TORCHELASTIC_RUN_ID=a {variables}".split())
+    monkeypatch.setattr("os.environ", dict(os.environ) | settings)
+    monkeypatch.setattr("muonshard._launch._joined", None)
+    if refused:
+        with pytest.raises(muonshard.Error, match="torchrun cannot reach service ranks"):
+            muonshard.init("gloo")
+    else:
+        assert muonshard.init("gloo").trainers == 1
+        dist.destroy_process_group()
+
+
+ONLY_RANK_0 = """
+import sys, torch, muonshard, torch.distributed as dist
+dist.init_process_group("gloo")
+calls = []
+for name in ("save_checkpoint", "load_checkpoint"):
+    # A lost rank breaks the connections, so each call has its own.
+    optimizer = muonshard.Muon([torch.nn.Parameter(torch.eye(4))], process_group=dist.new_group())
+    optimizer.step()
+    calls.append(getattr(optimizer, name))
+for call in calls if dist.get_rank() == 0 else ():
+    try:
+        call(sys.argv[1])
+    except muonshard.Error as error:
+        print(error)
+"""
+
+
+def test_a_rank_that_saves_or_loads_alone_is_told_that_all_must(tmp_path):
+    (tmp_path / "alone.py").write_text(ONLY_RANK_0)
+    output = output_of(torchrun(2, tmp_path / "alone.py", tmp_path / "run"), **CPU_ONLY)
+    assert set(re.findall(r"Every rank must call (\w+)_checkpoint", output)) == {"save", "load"}
+
+
+def test_under_mpirun_the_rank_that_exits_says_so(tmp_path):
+    script = (
+        "import torch, muonshard; ranks = muonshard.init(); "
+        "optimizer = muonshard.Muon([torch.nn.Parameter(torch.eye(4))]); "
+        f"ranks.rank or optimizer.save_checkpoint({str(tmp_path)!r})"
+    )
+    status, output = run(mpirun(2, 1, "-c", script), **CPU_ONLY)
+    assert status != 0 and "Every rank must call save_checkpoint()" in output, output

@@ -48,10 +48,29 @@ def group_of(process_group: dist.ProcessGroup | None) -> dist.ProcessGroup | Non
     return process_group or (dist.group.WORLD if dist.is_initialized() else None)
 
 
+def _programs() -> int:
+    return int(os.environ.get("OMPI_NUM_APP_CTX", 1))
+
+
 def _beside_other_programs() -> bool:
     """mpirun counts the programs of its command. Our launchers give it one, and count services."""
-    programs = int(os.environ.get("OMPI_NUM_APP_CTX", 1))
-    return programs > 1 or os.environ.get("MUONSHARD_SERVICES", "0") != "0"
+    return _programs() > 1 or os.environ.get("MUONSHARD_SERVICES", "0") != "0"
+
+
+def _refuse_services_beside_torchrun() -> None:
+    """The workers of torchrun are not ranks of MPI, so they would train without the service."""
+    if "MUONSHARD_SERVICES" in os.environ:
+        beside = os.environ["MUONSHARD_SERVICES"] != "0"
+    else:
+        # Colons may also join one torchrun for each node, and then no task is left over.
+        tasks = int(os.environ.get("OMPI_COMM_WORLD_SIZE", _programs()))
+        beside = _programs() > 1 and tasks > int(os.environ.get("GROUP_WORLD_SIZE", tasks))
+    if beside:
+        raise Error(
+            "trainers under torchrun cannot reach service ranks: let mpirun or srun start each "
+            "trainer, as in `mpirun -n 2 python train.py : -n 1 muonshard serve`. If this job's "
+            "other programs are not `muonshard serve`, set MUONSHARD_SERVICES=0"
+        )
 
 
 def world_of(process_group: dist.ProcessGroup | None) -> World:
@@ -195,6 +214,8 @@ def init(backend: str | None = None, *, timeout: float | None = None) -> Ranks:
         raise Error("muonshard.init() replaces init_process_group(), which was already called")
     backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
     timeout_ms = timeout_ms_of(timeout)
+    if dist.is_torchelastic_launched():
+        _refuse_services_beside_torchrun()
     if _launched_without_mpi():
         _default_to_slurm_ranks()
     else:

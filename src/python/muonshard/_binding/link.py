@@ -18,6 +18,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any
@@ -35,6 +36,8 @@ _PERIOD_SECONDS = 0.2  # between a watcher's looks at a wait
 _NAMED_RANKS = 8
 
 _log = logging.getLogger("muonshard")
+# What a user can do about a long wait in the current call.
+wait_advice = ContextVar("wait_advice", default="")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -50,7 +53,6 @@ class Watcher:
         self._rank = rank
         # It doubles with each report, so that a wait which is routine in this job falls silent.
         self._report_seconds = 10.0
-        self.advice = ""  # what a user can do about a long wait in the current call
 
     def look(
         self,
@@ -80,7 +82,7 @@ class Watcher:
 
     def _report(self, what: str, seconds: float, peers: Iterable[int]) -> None:
         text = f"muonshard: rank {self._rank} {what} {seconds:.0f} s for {name_ranks(peers)}"
-        _log.warning("%s", f"{text}. {self.advice}" if self.advice else text)
+        _log.warning("%s", f"{text}. {advice}" if (advice := wait_advice.get()) else text)
 
 
 @lru_cache(maxsize=4096)

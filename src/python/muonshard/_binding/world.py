@@ -7,6 +7,7 @@ uses it too: to make an error on one rank an error on all, and to move objects f
 import ctypes
 import os
 import pickle
+import re
 import time
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -18,13 +19,15 @@ import torch.distributed as dist
 
 from . import abi
 from .library import Error, Interruption, call, callback_failures, create, error_of
-from .link import Link, Watcher, name_ranks
+from .link import Link, Watcher, name_ranks, wait_advice
 
 Key = TypeVar("Key", bound=Hashable)
 
 _DEFAULT_TIMEOUT_MS = 30 * 60 * 1000
 _MESSAGE_BYTES = 2048
 _POLL_SECONDS = 0.002
+# How the library words a mismatch of calls, unlike one of parameters or of a save.
+_CALLS_DIFFER = re.compile(r", but rank \d+ called |ranks pass different sizes")
 
 
 def timeout_ms_of(seconds: float | None) -> int:
@@ -211,18 +214,19 @@ class World:
         status, _, message = first.decode(errors="replace").rstrip().partition(" ")
         raise error_of(f"rank {failed[0]}: {message}", status)
 
+    @staticmethod
     @contextmanager
-    def advising(self, advice: str) -> Iterator[None]:
+    def advising(advice: str) -> Iterator[None]:
         """Says what to do if the block waits long for other ranks, or they are in another call."""
-        self.watcher.advice = advice
+        token = wait_advice.set(advice)
         try:
             yield
         except Error as error:
-            if error.status in ("mismatch", "timeout", "transport"):
+            if error.status in ("timeout", "transport") or _CALLS_DIFFER.search(str(error)):
                 error.args = (f"{error}. {advice}",)
             raise
         finally:
-            self.watcher.advice = ""
+            wait_advice.reset(token)
 
     @contextmanager
     def together(self) -> Iterator[None]:

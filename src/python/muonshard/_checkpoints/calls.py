@@ -7,6 +7,7 @@ import torch
 
 from .._binding import abi
 from .._binding.checkpoint_abi import Run
+from .._binding.world import World
 from .._engine import Engine
 from .._options import Group
 from .._planned import Planned
@@ -50,7 +51,8 @@ class Checkpoints(Planned):
         {'step': 0}
         """
         with self._between_steps():
-            engine, groups = self._current(), self.param_groups
+            with World.advising("Every rank must call save_checkpoint(), not only rank 0"):
+                engine, groups = self._current(), self.param_groups
             with engine.world.together():
                 self._lend_state(engine)
                 parts = ModelState(engine, self._settings.layouts, model)
@@ -149,7 +151,10 @@ class Checkpoints(Planned):
                 and nothing changes. With False, what fits is loaded and a warning names the rest.
         """
         with self._between_steps(), ExitStack() as stack:
-            with self._joined().together():
+            with (
+                World.advising("Every rank must call load_checkpoint(), not only rank 0"),
+                self._joined().together(),
+            ):
                 saved = Saved.read(stack.enter_context(checkpoint.opened(path)), path)
             self._resume(saved, model, change_methods, strict)
         return saved.extra
