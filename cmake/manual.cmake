@@ -1,8 +1,10 @@
-# Adds a program whose source is the first block of C in a page under docs/.
-function(muon_add_manual_program target page)
+# Adds a program whose source is the first block of C after a heading of a page under docs/.
+function(muon_add_manual_program target page heading)
   set(path ${PROJECT_SOURCE_DIR}/docs/${page})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
   file(READ ${path} text)
+  string(FIND "${text}" "## ${heading}\n" start)
+  string(SUBSTRING "${text}" ${start} -1 text)
   string(REGEX MATCH "```c\n([^`]*)```" block "${text}")
   file(CONFIGURE OUTPUT ${target}.c CONTENT "${CMAKE_MATCH_1}" @ONLY)
   add_executable(${target} ${CMAKE_CURRENT_BINARY_DIR}/${target}.c)

@@ -20,7 +20,7 @@ add_executable(toy-trainer trainer.c)
 target_link_libraries(toy-trainer PRIVATE checkpoint_toy muon_core)
 
 include(${PROJECT_SOURCE_DIR}/cmake/manual.cmake)
-muon_add_manual_program(checkpoint-manual checkpoints.md)
+muon_add_manual_program(checkpoint-manual c-api.md Checkpoints)
 
 # tests/fuzz links these by itself. Here they get the same warnings and lint as other code.
 file(GLOB fuzzers CONFIGURE_DEPENDS ../fuzz/*.c)

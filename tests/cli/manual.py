@@ -21,8 +21,7 @@ DECLARATIONS = {("docs/reference/c.md", "c"), ("docs/reference/python.md", "py")
 # By page and language: the test that reads those blocks, and their number if it expects one.
 READERS = {
     ("README.md", "python"): "python/test_docs.py",
-    ("docs/c-api.md", "c"): ("ranks/CMakeLists.txt", 1),
-    ("docs/checkpoints.md", "c"): ("checkpoint/CMakeLists.txt", 1),
+    ("docs/c-api.md", "c"): ("ranks/CMakeLists.txt", 2),  # the second in checkpoint/CMakeLists.txt
     ("docs/checkpoints.md", "python"): "python/test_docs.py",
     ("docs/checkpoints.md", "sh"): "python/test_docs.py",
     ("docs/clusters.md", "python"): "python/test_docs.py",
@@ -227,7 +226,7 @@ def run_example(example, checkout, shell):
     if "train.py" in example.text:
         (checkout / "train.py").write_text(train_py(example.page))
     if "trainer.c" in example.text:
-        (checkout / "trainer.c").write_text(*blocks("docs/c-api.md", "c"))
+        (checkout / "trainer.c").write_text(blocks("docs/c-api.md", "c")[0])
     for saves in ("saves", "run"):
         shutil.rmtree(checkout / saves, ignore_errors=True)
     scripts, skipped = [], []

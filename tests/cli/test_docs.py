@@ -56,6 +56,7 @@ def test_the_commands_of_a_page_run_and_print_what_it_shows(shell, page, request
     text = path.read_text()
     blocks = re.findall(r"```sh\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.DOTALL)
     assert blocks
+    Path("train.py").write_text(manual.train_py(page))
     if "sbatch" in text:
         shell = request.getfixturevalue("slurm")
         monkeypatch.setenv("SBATCH_WAIT", "1")  # sbatch then exits with the job's status

@@ -41,7 +41,7 @@ def test_a_command_runs(example, module_shell, request):
 
 
 def test_cmake_finds_the_installed_library(module_shell, tmp_path):
-    (tmp_path / "trainer.c").write_text(*blocks("docs/c-api.md", "c"))
+    (tmp_path / "trainer.c").write_text(blocks("docs/c-api.md", "c")[0])
     start = """cmake_minimum_required(VERSION 3.22)
         project(trainer C)
         add_executable(trainer trainer.c)

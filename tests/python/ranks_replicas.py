@@ -45,7 +45,7 @@ def check_gradients_that_differ_in_the_last_bit_step_and_replicas_stay_equal():
         assert all(weight.any() for weight in weights)
         expect_equal_replicas(*weights, optimizer.state[weights[1]]["exp_avg"])
         for odd in (1.25 if rank == 2 else 1, -1 if rank % 2 else 1, 2 if rank // 2 else 1):
-            with pytest.raises(muonshard.Error, match="'v': its replicas have different"):
+            with pytest.raises(muonshard.Error, match=r"'v': its replicas have different.* DDP"):
                 step(optimizer, gradients[0], odd * gradients[1])
 
 

@@ -1,7 +1,10 @@
 """Atomic checkpoints in one process. ranks_state.py and ranks_service.py change the layout."""
 
+import argparse
 import copy
+import re
 
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
@@ -85,10 +88,20 @@ def test_another_method_is_refused_unless_asked_for(tmp_path):
     assert other.methods()["0.weight"] == ["gram_rational"]
 
 
-def test_what_could_not_be_loaded_is_refused_at_the_save(tmp_path):
+@pytest.mark.parametrize(
+    ("extra", "where", "kind"),
+    [
+        (nn.Identity(), "extra", "Identity"),
+        ({"step": 1, "rng": np.random.RandomState(0).get_state()}, "extra['rng'][1]", "ndarray"),
+        ({"args": argparse.Namespace(lr=1)}, "extra['args']", "argparse.Namespace"),
+        ([0, lambda: 0], "extra[1]", "function"),
+        ({range(2): 0}, "a key of extra", "range"),
+    ],
+)
+def test_what_could_not_be_loaded_is_refused_at_the_save(tmp_path, extra, where, kind):
     model, optimizer = trainer(0)
-    with pytest.raises(ValueError, match="weights_only"):
-        optimizer.save_checkpoint(tmp_path, model, extra=nn.Identity())
+    with pytest.raises(ValueError, match=rf"^cannot save {re.escape(where)}: .*{kind}\. Convert"):
+        optimizer.save_checkpoint(tmp_path, model, extra=extra)
     assert muonshard.latest_checkpoint(tmp_path) is None
 
 

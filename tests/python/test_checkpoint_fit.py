@@ -247,3 +247,32 @@ def test_singular_values_come_back(transfer):
     for model, optimizer in (target, copy.deepcopy(target)):
         optimizer.add_param_group({"params": [("late", nn.Parameter(torch.ones(2, 2)))]})
         same(optimizer.singular_values(model[0].weight), expected)
+
+
+def test_a_larger_vocabulary_is_refused_by_name_and_the_way_out_keeps_the_other_state(tmp_path):
+    def run(rows):
+        model = nn.Sequential(nn.Embedding(rows, 6), nn.Linear(6, 6, bias=False), nn.Linear(6, 2))
+        return trainer(model, (["1.weight", "2.weight"], 0.02))
+
+    def step(model, optimizer):
+        model(torch.arange(4)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model, optimizer = run(8)
+    step(model, optimizer)
+    optimizer.save_checkpoint(tmp_path, model)
+    larger = run(10)
+    with pytest.raises(muonshard.Error, match=r"has 0.weight as \[8, 6\], not \[10, 6\].*resize"):
+        larger[1].load_checkpoint(tmp_path, larger[0], strict=False)
+
+    resumed, other = run(8)
+    other.load_checkpoint(tmp_path, resumed)
+    old = resumed[0].weight
+    resumed[0].weight = nn.Parameter(torch.cat([old.detach(), torch.zeros(2, 6)]))
+    other.param_groups[1]["params"][0] = resumed[0].weight
+    del other.state[old]
+    step(model, optimizer)
+    step(resumed, other)
+    same(resumed[1].weight, model[1].weight)
+    assert other.state[resumed[0].weight]["exp_avg"].shape == (10, 6)

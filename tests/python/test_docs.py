@@ -110,7 +110,7 @@ def test_getting_started_trains_in_one_process(capsys):
     exec(blocks(page, "python")[0], names)
     printed = [line.split() for line in capsys.readouterr().out.splitlines()]
     (shown,) = blocks(page, "text")
-    assert [line for line in shown.splitlines() if line.split() not in printed] == []
+    assert [line.split() for line in shown.splitlines()] == printed
     assert names["loss"] < 1.5
 
 

@@ -27,7 +27,7 @@ add_test(NAME unbuffered-staged COMMAND test-ranks --threads 3 --services 1 --de
 add_test(NAME ordered-deep COMMAND test-ranks --threads 36 --services 2 --trials 3 property)
 
 include(${PROJECT_SOURCE_DIR}/cmake/manual.cmake)
-muon_add_manual_program(test-manual c-api.md)
+muon_add_manual_program(test-manual c-api.md "A whole program")
 add_test(NAME c-manual COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/manual $<TARGET_FILE:test-manual>
                                ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/muonshard
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

@@ -17,6 +17,15 @@ ADVICE = (
 )
 
 
+def in_pytorch_terms(error: Error) -> str:
+    """A C caller declares its gradients reduced. In PyTorch that is the default, and DDP's job."""
+    return str(error).replace(
+        ", though they are declared reduced; average them first, or declare them partial",
+        ". Wrap the model in DDP and run the last backward pass outside no_sync(), or pass "
+        'gradients="partial"',
+    )
+
+
 def require_declaration(slot: Slot, group: Group) -> None:
     """Experts from one seed are equal on all ranks at first, so their values prove nothing."""
     stack = not slot.passive and slot.param.dim() > 2 and group["cut"] != "flatten"

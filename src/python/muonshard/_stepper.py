@@ -24,7 +24,7 @@ from ._binding.library import ArgumentError, Error
 from ._engine import Engine
 from ._launch import group_of
 from ._planned import Planned
-from ._replicas import ADVICE
+from ._replicas import ADVICE, in_pytorch_terms
 
 _MOST_SKIPS = 10
 
@@ -145,7 +145,7 @@ class Stepper(Planned, Joinable, scaler.Scaled):
                 verdict = self._take_step(loss_scale, bool(overflow))
         except Error as error:
             if error.status == "mismatch":
-                error.args = (f"{error}. {self._advice()}",)
+                error.args = (f"{in_pytorch_terms(error)}. {self._advice()}",)
             raise
         self.skipped, self.grad_norm = verdict.skipped, verdict.grad_norm
         if self._follower and verdict.skipped:

@@ -144,11 +144,13 @@ class Checkpoints(Planned):
 
         Args:
             path: One save, or a directory of saves, which means its newest.
-            model: If given, its weights and buffers are restored too.
+            model: If given, its weights and buffers are restored too. Without it no weight changes,
+                even if the save holds them.
             change_methods: With True, the run goes on with this optimizer's methods where the save
                 has others.
             strict: With True, a save that does not fit is refused, the error names what differs,
-                and nothing changes. With False, what fits is loaded and a warning names the rest.
+                and nothing changes. With False, what fits is loaded and a warning names the rest,
+                but a tensor whose shape has changed is still refused.
         """
         with self._between_steps(), ExitStack() as stack:
             with (

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -26,17 +27,42 @@ def decode(blob: bytes) -> Any:
     return torch.load(io.BytesIO(blob), map_location="cpu", weights_only=True)
 
 
-def encode(contents: Any) -> bytes:
-    """Refuses what decode() could not read."""
+def _if_readable(value: Any) -> bytes | None:
     buffer = io.BytesIO()
-    torch.save(contents, buffer)
     try:
+        torch.save(value, buffer)
         decode(buffer.getvalue())
-    except pickle.UnpicklingError as error:
-        raise ArgumentError(
-            f"plain values such as extra must suit torch.load(weights_only=True): {error}"
-        ) from error
+    except (pickle.PickleError, AttributeError, TypeError):  # pickle raises all three
+        return None
     return buffer.getvalue()
+
+
+def _culprit(where: str, value: Any, around: tuple[int, ...] = ()) -> tuple[str, Any]:
+    """The innermost part of an unreadable value that is so too. `around` guards against cycles."""
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, dict):
+        items = value.items()
+    elif isinstance(value, list | tuple):
+        items = enumerate(value)
+    around += (id(value),)
+    for key, item in items:
+        if _if_readable(key) is None:
+            return f"a key of {where}", key
+        if id(item) not in around and _if_readable(item) is None:
+            return _culprit(f"{where}[{key!r}]" if where else key, item, around)
+    return where, value
+
+
+def encode(contents: dict[str, Any]) -> bytes:
+    """Refuses what decode() could not read."""
+    if (blob := _if_readable(contents)) is not None:
+        return blob
+    where, value = _culprit("", contents)
+    kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+    raise ArgumentError(
+        f"cannot save {where}: torch.load(weights_only=True) reads no {kind}. Convert it to "
+        "tensors, numbers, strings, lists and dicts, as array.tolist() and vars(namespace) do"
+    )
 
 
 def equal(a: Any, b: Any) -> bool:

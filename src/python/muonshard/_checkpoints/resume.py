@@ -112,14 +112,16 @@ class Resumption:
                 region.of_local(host).copy_(view)
         return host
 
-    def _take(self, label: str, value: Value) -> None:
-        """Arranges to fill a live tensor."""
+    def _take(self, name: str, label: str, value: Value) -> None:
+        """Arranges to fill a live tensor. `name` is the user's for it, or for its parameter."""
         holding, local = value = arrays.as_real(label, value)
         if label in self._saved.forms:
             dtype, shape = self._saved.forms[label]
             if shape != holding.shape:
                 raise Error(
-                    f"{self._saved.path} has {label} as {list(shape)}, not {list(holding.shape)}",
+                    f"{self._saved.path} has {name} as {list(shape)}, not {list(holding.shape)}. "
+                    "No load changes a shape, even with strict=False: load into a model of the "
+                    "saved shapes, and resize it afterwards",
                     "mismatch",
                 )
             if dtype == local.dtype and arrays.is_direct(local, self._engine.device):
@@ -133,7 +135,7 @@ class Resumption:
         for key, value in read_adamw(state, slot).items():
             label = adamw_label(slot.name, key)
             if label in self._saved.forms:
-                self._take(label, value)
+                self._take(slot.name, label, value)
                 continue
             self._staged.append((value.local, torch.zeros((), device="cpu")))
             if not self._saved.from_python:
@@ -156,7 +158,7 @@ class Resumption:
             label = foreign_label(slot.name, key)
             dtype, device = saved.forms[label][0], self._engine.device
             local = torch.empty(slot.local_shape, dtype=dtype, device=device)
-            self._take(label, Value(slot.holding, local))
+            self._take(slot.name, label, Value(slot.holding, local))
             items[key] = entries.form_of(slot).wrap(local)
         self._foreign.append((state[slot.param], items))
 
@@ -205,7 +207,7 @@ class Resumption:
 
         if entry.holding and entry.live:
             self._live.append((entry, entry.local()))
-            self._take(label, Value(entry.holding, entry.local()))
+            self._take(entry.key, label, Value(entry.holding, entry.local()))
         elif entry.holding and entry.sharded:
             self._handed[entry.key] = self._sharded_like(entry, entry.holding, label)
         elif label in saved.forms:
