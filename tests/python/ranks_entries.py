@@ -1,6 +1,8 @@
 """Where the momentum lives, and what `optimizer.state` and `state_dict()` show, on two ranks."""
 
+import copy
 import logging.handlers
+import pickle
 
 import pytest
 import torch
@@ -20,7 +22,7 @@ from ranks_state import (
     state_of,
     uninterrupted,
 )
-from support import bare, gradient_a, near, same, step, update_u, zeros
+from support import bare, gradient_a, near, noise, same, step, update_u, zeros
 
 
 def check_under_ddp_rank_zero_alone_saves_the_whole_state():
@@ -31,6 +33,22 @@ def check_under_ddp_rank_zero_alone_saves_the_whole_state():
         param.detach().copy_(laid_out_like(param, source.detach()))
     other[1].load_state_dict(saved)
     assert_finishes_like(uninterrupted(), *other)
+
+
+def check_under_ddp_one_rank_copies_the_optimizer_alone_and_copies_go_on_exactly():
+    def trained(optimizer, steps):
+        for index in steps:  # bf16 rounds by the step's number, which a copy must keep
+            step(optimizer, noise(index, 8, 12).bfloat16())
+        return optimizer.param_groups[0]["params"]
+
+    optimizer = muonshard.Muon([torch.nn.Parameter(noise(9, 8, 12).bfloat16())], normalize="rows")
+    trained(optimizer, (0, 1))
+    for rank, duplicate in enumerate((copy.deepcopy, lambda o: pickle.loads(pickle.dumps(o)))):
+        if dist.get_rank() == rank:
+            twin = duplicate(optimizer)
+            same(twin.state_dict()["state"], optimizer.state_dict()["state"])
+        dist.barrier()
+    same(trained(twin, (2, 3)), trained(optimizer, (2, 3)))
 
 
 def check_under_fsdp_the_state_is_sharded_like_the_parameters_and_read_alone():

@@ -107,7 +107,12 @@ def test_an_assigned_momentum_acts_or_is_refused_by_name(momentum_on, stepped):
     optimizer = bare([("w", weight)], momentum=0.5, momentum_on=momentum_on)
     if stepped:
         step(optimizer, 0 * gradient_a())
-    for bad, message in ((torch.ones(3, 3), r"of w is \[3, 3\]"), (1.0, "must be a tensor")):
+    for bad, message in (
+        (torch.ones(3, 3), r"of w is \[3, 3\]"),
+        (1.0, "must be a tensor"),
+        (torch.eye(2).log(), "of w is not finite"),
+        (torch.eye(2) / torch.eye(2), "of w is not finite"),
+    ):
         optimizer.state[weight]["momentum_buffer"] = bad
         with pytest.raises(ValueError, match=message):
             step(optimizer, gradient_a())
@@ -116,6 +121,55 @@ def test_an_assigned_momentum_acts_or_is_refused_by_name(momentum_on, stepped):
     same(optimizer.state_dict()["state"][0]["momentum_buffer"], -100 * gradient_a())
     step(optimizer, gradient_a())
     near(weight, update_u())
+
+
+def swap(optimizer, a, b):
+    optimizer.state[a], optimizer.state[b] = optimizer.state[b], optimizer.state[a]
+
+
+def put_back_after_a_reset(optimizer, a, b):
+    entry = optimizer.state.pop(a)
+    optimizer.state_dict()
+    optimizer.state[a] = entry
+
+
+STRANGERS = {
+    "swapped": swap,
+    "shared": lambda optimizer, a, b: optimizer.state.update({a: optimizer.state[b]}),
+    "copied": lambda optimizer, a, b: optimizer.state.update(
+        {a: copy.deepcopy(optimizer.state[a])}
+    ),
+    "outdated": put_back_after_a_reset,
+}
+
+
+@pytest.mark.parametrize("replans", [False, True])
+@pytest.mark.parametrize("assign", STRANGERS)
+def test_a_placeholder_that_is_not_the_parameters_own_is_refused_and_undone(assign, replans):
+    weights = [zeros(2, 2), zeros(2, 2)]
+    optimizer = bare(zip("ab", weights, strict=True), momentum=0.5, momentum_on="owners")
+    step(optimizer, 2 * gradient_a(), 4 * gradient_a())
+    STRANGERS[assign](optimizer, *weights)
+    if replans:
+        optimizer.add_param_group({"params": [("c", zeros(2, 2))]})
+    with pytest.raises(ValueError, match="state of a was given a placeholder"):
+        optimizer.step()
+    near(weights[0], -update_u())
+    state = optimizer.state_dict()["state"]
+    same(state[0]["momentum_buffer"], gradient_a() * (assign != "outdated"))
+    same(state[1]["momentum_buffer"], 2 * gradient_a())
+
+
+@pytest.mark.parametrize("momentum_on", PLACEMENTS)
+def test_a_new_optimizer_refuses_anothers_placeholder(momentum_on):
+    weight = zeros(2, 2)
+    old, new = bare([weight], momentum_on="owners"), bare([weight], momentum_on=momentum_on)
+    step(old, gradient_a())
+    new.state[weight] = old.state[weight]
+    with pytest.raises(ValueError, match="given a placeholder"):
+        new.step()
+    old.step()
+    near(weight, -2 * update_u(), 0.02)
 
 
 def test_a_momentum_that_is_freed_or_shared_is_refused():

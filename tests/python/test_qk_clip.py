@@ -64,6 +64,21 @@ def test_a_clip_brings_the_largest_logits_of_real_models_to_the_threshold(family
     same(model(tokens(length=1)).logits, before(tokens(length=1)).logits)
 
 
+def test_a_copy_of_a_clip_with_its_model_and_optimizer_goes_on_alike():
+    model = model_of("llama")
+    optimizer = muon(model)
+    clip = QKClip(model, optimizer, threshold=math.inf)
+    backward(model, tokens())
+    optimizer.step()
+    clip.threshold = clip.max_logit / 2
+    runs = copy.deepcopy((model, optimizer, clip)), (model, optimizer, clip)
+    for model, optimizer, clip in runs:
+        backward(model, tokens())
+        optimizer.step()
+        assert clip.clipped_heads > 0
+    same(*(model.state_dict() for model, *_ in runs))
+
+
 def test_latent_attention_takes_the_factors_of_kimi_k2(device):
     model = model_of("deepseek_v3", num_hidden_layers=1)
     expected, optimizer = copy.deepcopy(model).double(), muon(model)

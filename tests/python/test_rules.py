@@ -245,3 +245,8 @@ def test_loads_restore_the_rules_or_refuse_others(tmp_path):
 def test_a_mistake_is_named_when_the_optimizer_is_made(options, cause):
     with pytest.raises((muonshard.ArgumentError, TypeError), match=cause):
         muonshard.Muon([zeros(2, 2)], **options)
+
+
+def test_a_model_in_place_of_its_parameters_is_named():
+    with pytest.raises(TypeError, match=r"pass muonshard.param_groups\(model\)"):
+        muonshard.Muon(torch.nn.Linear(2, 2))

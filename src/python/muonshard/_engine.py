@@ -335,7 +335,9 @@ class Engine:
             self._momenta_moved = False
 
     def _lend(self, slot: Slot, entry: dict[str, Any]) -> None:
+        given = entry.get(slot.momentum_key) is not None
         local = entries.held(entry, slot, entries.MOMENTUM)
+        entries.require_finite(f"the {entries.MOMENTUM} of {slot.name}", [local] * given)
         self.progress.list_in(entry, slot.suffix)
         for piece, view in slot.views(local):
             call("momentum_move", self.handle, piece, memory_of(view))
@@ -346,6 +348,7 @@ class Engine:
         assert slot.lines
         local = entries.held(entry, slot, entries.SECOND_MOMENT)
         if local.data_ptr() != slot.lines_address:
+            entries.require_finite(f"the {entries.SECOND_MOMENT} of {slot.name}", [local])
             for piece, region in enumerate(slot.lines.regions, slot.first_piece):
                 call("second_moment_move", self.handle, piece, region.of_local(local).data_ptr())
             slot.lines_address = local.data_ptr()
@@ -364,11 +367,11 @@ class Engine:
 
     def owners_state_was_edited(self, state: entries.State) -> bool:
         """Whether the user has deleted or replaced a placeholder."""
-        find, placeholder = state.get, entries.ON_OWNER
+        find = state.get
         for slot in () if self.state_is_local else self.matrices:
             entry = find(slot.param)
             for key in slot.owner_keys:
-                if not entry or entry.get(key) is not placeholder:
+                if not entry or entry.get(key) is not slot.placeholder:
                     return True
         return False
 

@@ -10,11 +10,11 @@ The keys of a `Local` parameter end in its scope, so that torch.distributed.chec
 apart from other ranks'.
 """
 
-import enum
+import math
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -36,8 +36,14 @@ _OURS = {
 }
 
 
-class Placeholder(enum.Enum):
-    ON_OWNER = "this value is on the matrix's owner; state_dict() reads it"
+class Placeholder:
+    """Stands for one parameter's state on the owners, until that is replaced.
+
+    It holds no value, so a step refuses any but the parameter's own: see `restore_placeholders`.
+    """
+
+    def __repr__(self) -> str:
+        return "<on the matrix's owner; state_dict() reads it>"
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -47,12 +53,31 @@ class Placeholder(enum.Enum):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An assignment to `data`, as if this were a tensor, would otherwise have no effect."""
-        if not name.startswith("_"):
-            self.__getattr__(name)
-        super().__setattr__(name, value)
+        self.__getattr__(name)
 
 
-ON_OWNER = Placeholder.ON_OWNER
+def without_placeholders(entry: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in entry.items() if not isinstance(value, Placeholder)}
+
+
+def restore_placeholders(
+    state: State, params: Mapping[str, torch.Tensor], own: Mapping[str, object]
+) -> ArgumentError | None:
+    """Undoes each assignment of a placeholder that is not the `own` one, and returns the error."""
+    refused = []
+    for name, param in params.items():
+        entry, mine = state.get(param, {}), own.get(name)
+        if keys := [k for k, v in entry.items() if isinstance(v, Placeholder) and v is not mine]:
+            refused.append(name)
+            # A new dict, since this one may belong to another parameter too.
+            state[param] = entry | dict.fromkeys(keys, mine)
+    if not refused:
+        return None
+    return ArgumentError(
+        f"the state of {refused[0]} was given a placeholder that is a copy, or another parameter's "
+        "or optimizer's. It holds no value, so the assignment is undone. Assign tensors from "
+        "state_dict(), or use load_state_dict()"
+    )
 
 
 class Entries(defaultdict[Any, Any]):
@@ -146,14 +171,17 @@ def is_usable(
 def held(entry: dict[str, Any], slot: Slot, key: str) -> torch.Tensor:
     """The local tensor under one of our keys. It is first made, or brought back, if need be."""
     form, key = form_of(slot, key), key + slot.suffix
-    value = entry.get(key)
-    if value is None or value is ON_OWNER:
-        local = form.zeros()
-    else:
-        local = form.local_part(f"the {key} of {slot.name}", value)
+    value, what = entry.get(key), f"the {key} of {slot.name}"
+    local = form.zeros() if value is None else form.local_part(what, value)
     if is_distributed(value) != slot.distributed or local is not local_of(value):
         entry[key] = form.wrap(local)
     return local
+
+
+def require_finite(what: str, tensors: Iterable[torch.Tensor]) -> None:
+    """A step would drop each update that comes from such a state, and so freeze the matrix."""
+    if not all(math.isfinite(end) for t in tensors if t.numel() for end in t.detach().aminmax()):
+        raise ArgumentError(f"{what} is not finite")
 
 
 def as_scalar(number: int) -> torch.Tensor:

@@ -14,6 +14,7 @@ from torch.optim.optimizer import ParamsT
 
 from . import _keys as keys
 from . import _options as options
+from ._binding import abi
 from ._binding.library import ArgumentError
 from ._checkpoints.calls import Checkpoints
 from ._checkpoints.save import StrPath
@@ -257,6 +258,10 @@ class Muon(Stepper, Reports, StateDicts, Checkpoints):
             ),
         }
         self._built = False
+        if isinstance(params, torch.nn.Module):
+            raise TypeError(
+                "Muon takes parameters, not a model: pass muonshard.param_groups(model)"
+            )
         if not isinstance(params, torch.Tensor):
             params = list(params)  # type: ignore[assignment]
             group = group_of(process_group)
@@ -272,13 +277,23 @@ class Muon(Stepper, Reports, StateDicts, Checkpoints):
     def __getstate__(self) -> dict[str, Any]:
         kept = ("defaults", "param_groups", "_settings", "_process_group")
         saved = None if self._is_fresh() and not self.state else self._collect_state()
-        return {name: getattr(self, name) for name in kept} | {"saved": saved}
+        values = {name: getattr(self, name) for name in kept} | {"saved": saved}
+        if saved is not None and self._consolidated is None and self._state_is_local():
+            stateful = [param for *_, param in self._members() if param in self._stateful]
+            progress = self._progress()
+            values["local"] = stateful, (progress.steps, progress.seed)
+        return values
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         values = dict(values)
-        saved = values.pop("saved")
+        saved, local = values.pop("saved"), values.pop("local", None)
         self._start()
         super().__setstate__({**values, "state": Entries(dict)})
         self._names = {name for group in self.param_groups for name in group["param_names"]}
-        if saved is not None:
+        if local is not None:
+            # A load is collective, but one rank alone may copy a state that it keeps itself.
+            params = dict(enumerate(param for *_, param in self._members()))
+            self.state.update({params.get(key, key): v for key, v in saved["state"].items()})
+            self._stateful, self._copied_progress = set(local[0]), abi.Progress(*local[1])
+        elif saved is not None:
             self.load_state_dict(saved)

@@ -21,7 +21,8 @@ from . import _entries as entries
 from . import _keys as keys
 from . import _options as options
 from . import _state as state
-from ._binding import signals
+from ._binding import abi, signals
+from ._binding.library import call
 from ._binding.memory import has_address
 from ._binding.world import World
 from ._checkpoints.plain import equal
@@ -67,6 +68,7 @@ class Planned(torch.optim.Optimizer):
         self._has_work = True  # the first step is more than a request for the state
         self._lacks_spectra = False  # the latest load had no singular values
         self._follower: Follower | None = None
+        self._copied_progress: abi.Progress | None = None  # a copy's, until its first plan
 
     @contextmanager
     def _between_steps(self) -> Iterator[None]:
@@ -143,6 +145,11 @@ class Planned(torch.optim.Optimizer):
             self._world = self._world or world_of(self._process_group)
         return self._world
 
+    def _restore_placeholders(self) -> Exception | None:
+        params = (param for group in self.param_groups for param in group["params"])
+        named = dict(zip(self._full_names(), params, strict=True))
+        return entries.restore_placeholders(self.state, named, state.placeholders_of(self._engine))
+
     def _hand_over_entries(self) -> list[torch.Tensor]:
         """A tensor that has replaced another in its group takes over that one's state.
 
@@ -179,12 +186,16 @@ class Planned(torch.optim.Optimizer):
     def _rebuild(self, stepping: bool = False) -> Engine:
         """Collective. Plans for the parameters as they are now, and keeps their state."""
         world, old = self._joined(), self._engine
+        refusal = self._restore_placeholders()
         replaced = self._hand_over_entries()
         if old is not None:
             state.send_edits(old, self.state)
             old.release_second_moments(self.param_groups, self.state)
         self._engine = new = Engine(world, self.param_groups, self._settings, self._stateful, old)
-        state.note_owner_keys(new)
+        state.note_owner_keys(new, old)
+        if self._copied_progress:
+            call("progress_set", new.handle, self._copied_progress)
+            self._copied_progress = None
         for param in replaced:
             del self.state[param]
         self._stateful = set(new.params)
@@ -195,7 +206,7 @@ class Planned(torch.optim.Optimizer):
         if isinstance(self.state, Entries):  # unless the user has replaced it
             self.state.planned = True
         # Ranks that plan for a save take part too, since Ctrl-C may have kept them from the step.
-        self._has_work = world.agree(None, stepping and not self._asks_only_for_state())
+        self._has_work = world.agree(refusal, stepping and not self._asks_only_for_state())
         state.send_edits(new, self.state, deletions=False)
         return new
 
@@ -203,9 +214,10 @@ class Planned(torch.optim.Optimizer):
         """Collective. Raises any rank's failure. Returns None if there was nothing to do."""
         if engine.world.agree(failure, not fits):
             return self._rebuild()
-        if engine.state_is_local or not engine.world.agree(
-            None, engine.owners_state_was_edited(self.state)
-        ):
+        if engine.state_is_local:
+            return None
+        edited = engine.owners_state_was_edited(self.state)
+        if not engine.world.agree(self._restore_placeholders() if edited else None, edited):
             return None
         state.send_edits(engine, self.state)
         return engine
@@ -244,9 +256,12 @@ class Planned(torch.optim.Optimizer):
             self._engine = None
         elif old is not None:
             old = self._current()
-        before = self._stateful, {k: copy.copy(entry) for k, entry in self.state.items()}
-        for entry in self.state.values() if self._engine is None else ():
-            entries.drop_second_moment(entry)  # the saved options may give it other lines
+        before = self._stateful, self._copied_progress
+        state_before = {key: copy.copy(entry) for key, entry in self.state.items()}
+        for key, entry in self.state.items() if self._engine is None else ():
+            if isinstance(entry, dict):
+                self.state[key] = entries.without_placeholders(entry)  # they are the old engine's
+            entries.drop_second_moment(self.state[key])  # the saved options may give it other lines
         self._set_groups(groups)
         self._stateful = self._stateful | stateful
         try:
@@ -255,9 +270,9 @@ class Planned(torch.optim.Optimizer):
         except BaseException:
             unused, self._engine = self._engine, old
             self._set_groups(groups_before)
-            self._stateful = before[0]
+            self._stateful, self._copied_progress = before
             self.state.clear()
-            self.state.update(before[1])
+            self.state.update(state_before)
             if unused is not None and unused is not old:
                 unused.drop()
             raise

@@ -205,6 +205,19 @@ class QKClip:
             _logits.watch_transformers()
         optimizer._follower = self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The table points into this model's weights, so a copy makes its own."""
+        follows = self._optimizer._follower is self
+        return vars(self) | {"_table": None, "_table_is_for": None, "follows": follows}
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        follows = values.pop("follows")
+        vars(self).update(values)
+        if self._recompute:
+            _logits.watch_transformers()
+        if follows:  # a copy of an optimizer alone has no clip
+            self._optimizer._follower = self
+
     @property
     def max_logits(self) -> dict[str, torch.Tensor]:
         """For each of this rank's layers, each head's largest logit before the latest clip.

@@ -67,6 +67,7 @@ class Slot:
         "owner_keys",
         "param",
         "passive",
+        "placeholder",
         "placements",
         "places",
         "strides",
@@ -115,6 +116,7 @@ class Slot:
         self.adamw_memory: tuple[object, ...] = ()  # of its state, when that was last checked
         self.momentum_strides: tuple[int, ...] = ()
         self.owner_keys: tuple[str, ...] = ()  # of the state that is on the owner
+        self.placeholder: object = None  # what the parameter's entry has under those keys
         self.gradient_strides: tuple[int, ...] | None = None
         # For each piece, in the gradient table: the distance in words from the first piece's
         # pointer, and the pointer's distance in bytes from the start of the gradient.

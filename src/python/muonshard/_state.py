@@ -22,7 +22,7 @@ from ._binding.device import memory_of
 from ._binding.library import ArgumentError, array, call, field_names
 from ._binding.memory import check_readable
 from ._engine import Engine
-from ._entries import MOMENTUM, ON_OWNER, SECOND_MOMENT, State
+from ._entries import MOMENTUM, SECOND_MOMENT, Placeholder, State, require_finite
 from ._layout import Holding, local_of
 from ._slot import Slot, shared
 
@@ -250,7 +250,7 @@ class _Writes:
 
     def _stage(self, what: str, slot: Slot, field: Field, views: list[torch.Tensor]) -> None:
         views = [view.to(self._engine.device, torch.float32).contiguous() for view in views]
-        _require_finite(what, views)
+        require_finite(what, views)
         # The library would refuse it too, but only after the step count has changed.
         if field.kind in ("delayed_update", "look_ahead") and any(
             v.norm() > _LARGEST_FP16 for v in views
@@ -270,26 +270,30 @@ class _Writes:
         _write(self._engine, self._boxes)
 
 
-def _require_finite(what: str, tensors: list[torch.Tensor]) -> None:
-    if not all(tensor.sum(dtype=torch.float64).isfinite() for tensor in tensors):
-        raise ArgumentError(f"{what} is not finite")
+def placeholders_of(engine: Engine | None) -> dict[str, object]:
+    return {slot.name: slot.placeholder for slot in engine.matrices} if engine else {}
 
 
-def note_owner_keys(engine: Engine) -> None:
-    """Tells each slot which keys of its entry a step must watch."""
+def note_owner_keys(engine: Engine, old: Engine | None) -> None:
+    """Tells each slot which keys of its entry a step must watch, and for which placeholder."""
+    placeholders = placeholders_of(old)
     for slot in engine.matrices:
         keys = [field.key for field in _fields(engine, slot) if field.kind != "singular_values"]
         keys += ["delayed"] * engine.settings.delay
         slot.owner_keys = shared(tuple(key + slot.suffix for key in keys))
+        if keys:
+            slot.placeholder = placeholders.get(slot.name) or Placeholder()
 
 
 def _list_owners_state(engine: Engine, state: State) -> None:
     """Puts a placeholder into `state` for each value that is on an owner, and for no other."""
     for slot in engine.matrices:
         entry = state.setdefault(slot.param, {})
-        for key in [key for key, value in entry.items() if value is ON_OWNER]:
+        if any(entry.get(key) is not slot.placeholder for key in slot.owner_keys):
+            slot.placeholder = Placeholder()  # the old one stood for a state that is gone
+        for key in [key for key, value in entry.items() if isinstance(value, Placeholder)]:
             del entry[key]
-        entry.update(dict.fromkeys(slot.owner_keys, ON_OWNER))
+        entry.update(dict.fromkeys(slot.owner_keys, slot.placeholder))
         engine.progress.list_in(entry, slot.suffix)
 
 
@@ -305,7 +309,7 @@ def send_edits(engine: Engine, state: State, deletions: bool = True) -> None:
                 what, value = f"the {field.key} of {slot.name}", entry.get(field.key + slot.suffix)
                 if field.kind == "delayed_update" and not entry.get("delayed" + slot.suffix, True):
                     value = None
-                if value is ON_OWNER or field.kind == "singular_values":
+                if isinstance(value, Placeholder) or field.kind == "singular_values":
                     continue
                 if value is None:
                     pending = field.kind != "delayed_update" or engine.blocks(slot)[0].delayed
@@ -379,7 +383,7 @@ class Loader:
                 self._writes.add(f"the saved {field.key} of {slot.name}", slot, field, value)
         held = {key: self._held(slot, entry, key) for key in _held_keys(slot) if engine.holders}
         for key, value in held.items():
-            _require_finite(f"the saved {key} of {slot.name}", [local_of(value)])
+            require_finite(f"the saved {key} of {slot.name}", [local_of(value)])
         return held
 
     def commit(self, state: State) -> None:

@@ -111,7 +111,7 @@ class StateDicts(Planned):
 
     def _progress(self) -> abi.Progress:
         if self._engine is None:
-            return abi.Progress(0, self._settings.seed)
+            return self._copied_progress or abi.Progress(0, self._settings.seed)
         progress: abi.Progress = call("progress_get", self._engine.handle)
         return progress
 
@@ -238,7 +238,10 @@ class StateDicts(Planned):
                 raise ArgumentError("the state dict has no stage with this rank's parameters")
             groups, saved = match_state_dict(self.param_groups, _with_spectra_in_entries(stage))
             others: dict[Any, Any] = unbound(stage)
-            stateful, news = set(), self._engine is not None or _PROGRESS in stage
+            stateful, news = (
+                set(),
+                bool(self._engine or self._copied_progress) or _PROGRESS in stage,
+            )
             for group, name, param in self._members():
                 entry, suffix = saved.get(param, {}), self._suffix(name, param)
                 rest = entries.foreign(entry, self.param_groups[group]["algorithm"], suffix)
