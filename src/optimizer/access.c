@@ -166,17 +166,25 @@ muon_status muon_delayed_rates_set(muon_optimizer *optimizer, const char *const 
   return muon_state_move(state, MUON_CALL_WRITE, true, &held->request, state->queue);
 }
 
-muon_status muon_metrics_gather(muon_optimizer *optimizer, void *stream, const muon_metrics **all,
-                                int64_t *count) {
+static muon_status offer_period(muon_device *device, int64_t every, void *stream,
+                                muon_bytes *request) {
+  MUON_REQUIRE(every >= 0, "every is %ld; it must not be negative", every);
+  MUON_TRY(device->table->use_stream(device, stream));
+  return muon_bytes_append(request, &every, sizeof every);
+}
+
+muon_status muon_metrics_gather(muon_optimizer *optimizer, int64_t every, void *stream,
+                                const muon_metrics **all, int64_t *count) {
   MUON_ENTER(optimizer, MUON_CALL_METRICS);
   muon_engine *engine = optimizer->engine;
-  muon_device *device = engine->queue.device;
+  held->request.size = 0;
   const muon_status status =
-      all && count ? device->table->use_stream(device, stream)
+      all && count ? offer_period(engine->queue.device, every, stream, &held->request)
                    : MUON_FAIL(MUON_ERROR_ARGUMENT, "muon_metrics_gather: an output is NULL");
-  MUON_TRY(muon_channel_agree(optimizer->client.channel, MUON_CALL_METRICS, status, NULL, NULL));
+  MUON_TRY(muon_channel_agree(optimizer->client.channel, MUON_CALL_METRICS, status, &held->request,
+                              muon_fold_equal));
   MUON_TRY(status);
-  MUON_TRY(muon_recorder_share(&engine->stepper.recorder));
+  MUON_TRY(muon_recorder_share(&engine->stepper.recorder, every));
   *all = engine->stepper.recorder.metrics;
   *count = engine->plan.layout.matrix_count;
   return MUON_OK;

@@ -43,7 +43,7 @@ static void destroy(muon_client *client) {
 muon_status muon_optimizer_swap(muon_optimizer *optimizer, muon_engine *engine,
                                 muon_status status) {
   if (status == MUON_OK && optimizer->engine)
-    engine->stepper.recorder.asked = optimizer->engine->stepper.recorder.asked;
+    engine->stepper.recorder.period = optimizer->engine->stepper.recorder.period;
   muon_engine_destroy(status == MUON_OK ? optimizer->engine : engine);
   if (status != MUON_OK) return status;
   optimizer->engine = engine;

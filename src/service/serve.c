@@ -26,7 +26,8 @@ static muon_status join_call(muon_optimizer *optimizer, muon_call call, const mu
   case MUON_CALL_STATS:
     return muon_stats_serve(optimizer);
   case MUON_CALL_METRICS:
-    return muon_recorder_share(&optimizer->engine->stepper.recorder);
+    return muon_recorder_share(&optimizer->engine->stepper.recorder,
+                               *(const int64_t *)request->data);
   case MUON_CALL_SAVE:
     return muon_save_serve(state);
   case MUON_CALL_LOAD:

@@ -47,7 +47,7 @@ static muon_status measure_held(const muon_recorder *r, kind k) {
 }
 
 muon_status muon_recorder_begin(muon_recorder *r) {
-  r->on = r->asked || !r->stepped;
+  r->on = !r->stepped || (r->period.every > 0 && r->period.steps % r->period.every == 0);
   if (!r->on) return MUON_OK;
   r->stepped = true;
   r->loss_scale = r->decision->loss_scale;
@@ -108,7 +108,7 @@ static muon_status fill_table(muon_recorder *r, muon_bytes *table) {
   return status;
 }
 
-muon_status muon_recorder_share(muon_recorder *r) {
+muon_status muon_recorder_share(muon_recorder *r, int64_t every) {
   const muon_state *state = r->decision->state;
   const muon_layout *layout = &state->plan->layout;
   muon_bytes table = {0};
@@ -125,7 +125,8 @@ muon_status muon_recorder_share(muon_recorder *r) {
                                    r->on ? rms * muon_decision_step(r->decision, m).scale : NAN,
                                    sqrt(squares[MOMENTUM])};
   }
-  r->asked |= status == MUON_OK;
+  r->period.every = every;
+  r->period.steps = 0;
   if (!state->channel.world->broken) free(table.data);
   return status;
 }

@@ -10,8 +10,11 @@
 typedef struct muon_recorder {
   const muon_decision *decision;
   const muon_workspace *workspace;
-  bool asked; /* from then on every step is recorded; before, only a plan's first */
-  bool stepped;
+  struct {
+    int64_t every; /* as in the latest muon_metrics_gather(), and 0 before the first */
+    int64_t steps; /* since that call, skipped ones too */
+  } period;
+  bool stepped;      /* a plan's first step is always recorded */
   bool on;           /* for the open step, and afterwards for the latest */
   double loss_scale; /* of that step */
   muon_tally *tallies;
@@ -26,7 +29,7 @@ void muon_recorder_destroy(muon_recorder *r);
 muon_status muon_recorder_begin(muon_recorder *r);
 /* Has an owned matrix's job measure its update, and its gradient if that was left to it. */
 void muon_recorder_attach(const muon_recorder *r, int32_t unit, muon_job *job);
-/* Collective, service ranks included. Fills `metrics`. */
-muon_status muon_recorder_share(muon_recorder *r);
+/* Collective, service ranks included. Fills `metrics`, and starts a new period. */
+muon_status muon_recorder_share(muon_recorder *r, int64_t every);
 
 #endif

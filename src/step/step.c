@@ -172,6 +172,7 @@ static muon_status begin(muon_stepper *s, const muon_bytes *summary) {
   s->state->channel.world->watch.in_step = true;
   MUON_TRY(muon_decision_reach(&s->decision, summary));
   s->recorder.on = false;
+  s->recorder.period.steps++;
   if (s->decision.verdict.skipped) return MUON_OK;
   if (s->decision.uneven) MUON_TRY(muon_replicas_compare(&s->decision));
   MUON_TRY(muon_hyperball_check(&s->hyperball));

@@ -23,7 +23,7 @@ RULES = {
     "Cautious decay": {"cautious": True},
     "Hyperball": {"hyperball": True},
     "bf16 momentum": {"momentum_dtype": torch.bfloat16},
-    "metrics(), once called": {},
+    "Measuring for metrics()": {},
 }
 
 
@@ -44,7 +44,7 @@ def shares(shape, dtype, device, repeats):
     }
     for optimizer in optimizers.values():
         optimizer.step()
-    optimizers["metrics(), once called"].metrics()
+    optimizers["Measuring for metrics()"].metrics()
     results = race({name: o.step for name, o in optimizers.items()}, {}, device, repeats)
     return {name: results[name].seconds / results[""].seconds - 1 for name in RULES}
 

@@ -64,7 +64,7 @@ static void step(muon_device *device, const problem *in, int steps, int64_t offs
     const muon_metrics *metrics = NULL;
     int64_t count = 0;
     OK(muon_step(optimizer, &(muon_step_args){GROUPS, 2, given}, NULL));
-    if (rms) OK(muon_metrics_gather(optimizer, NULL, &metrics, &count));
+    if (rms) OK(muon_metrics_gather(optimizer, 1, NULL, &metrics, &count));
     for (int64_t i = 0; i < count; i++) rms[s][i] = metrics[i].update_rms;
   }
   cr_expect_eq(muon_stats_get(optimizer).redone, 0);

@@ -115,7 +115,7 @@ static muon_status step(workload *w, const muon_config *config, const step_kind 
       true; /* in a dry run every weight reads as zeros */
   const muon_metrics *metrics = NULL;
   int64_t count = 0;
-  if (kind->metrics) MUON_TRY(muon_metrics_gather(optimizer, NULL, &metrics, &count));
+  if (kind->metrics) MUON_TRY(muon_metrics_gather(optimizer, 1, NULL, &metrics, &count));
   MUON_TRY(run_twice(w, step_once, optimizer, &args));
   return muon_world_destroy(world);
 }

@@ -187,6 +187,21 @@ def test_metrics_have_each_expert_and_block():
         assert len(figures) == 12
 
 
+def test_only_the_steps_that_will_be_logged_are_measured():
+    optimizer = bare([("w", zeros(4, 6))])
+    for index in range(10):
+        # A skipped step counts, as it does in the caller's loop.
+        step(optimizer, noise(index, 4, 6) * (torch.inf if index == 4 else 1))
+        if index % 3 == 0:
+            norm = optimizer.metrics(every=3)["gradient_norm/w"]
+            assert norm == pytest.approx(noise(index, 4, 6).norm().item())
+    step(optimizer, noise(0, 4, 6))
+    assert list(optimizer.metrics()) == ["momentum_norm/w"]
+    for bad in (-1, 2.5, "10", 2**64):
+        with pytest.raises(muonshard.ArgumentError, match="must be a count of steps"):
+            optimizer.metrics(every=bad)
+
+
 @pytest.mark.parametrize("change", [torch.Tensor.float, lambda update: 0.9 * update])
 def test_a_saved_look_ahead_that_was_changed_is_refused(change):
     _, optimizer = delayed_run(range(3))

@@ -322,8 +322,8 @@ static void expect_near(const trial *t, const muon_metrics *m, double value, dou
 static void compare_metrics(const trial *t, bool recorded) {
   const muon_metrics *sharded = NULL, *whole = NULL;
   int64_t counts[2];
-  OK(muon_metrics_gather(t->sharded->optimizer, NULL, &sharded, &counts[0]));
-  OK(muon_metrics_gather(t->whole->optimizer, NULL, &whole, &counts[1]));
+  OK(muon_metrics_gather(t->sharded->optimizer, 1, NULL, &sharded, &counts[0]));
+  OK(muon_metrics_gather(t->whole->optimizer, 1, NULL, &whole, &counts[1]));
   EXPECT(counts[0] == counts[1], "there are metrics of %ld matrices", counts[0]);
   for (int64_t i = 0; i < counts[0]; i++) {
     expect_near(t, &sharded[i], sharded[i].momentum_norm, whole[i].momentum_norm);

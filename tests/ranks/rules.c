@@ -237,17 +237,22 @@ static void the_weights_run_ahead_of_the_delayed_steps(const test_rig *rig) {
 static void metrics_describe_the_latest_recorded_step(const test_rig *rig) {
   run *r = start(rig, (muon_parameter){.scale = MUON_SCALE_SPECTRAL}, rig->config);
   r->m->loss_scale = 4;
-  for (int s = 0; s < 4; s++) {
-    step(r, s, 0);
-    if (s == 0) continue;
+  /* After each step: what the call asks for, or -1 for no call, and whether it finds a record. */
+  const struct {
+    int64_t every;
+    bool recorded;
+  } calls[] = {{-1}, {1, false}, {2, true}, {2, false}, {-1}, {0, true}, {1, false}, {1, true}};
+  for (int s = 0; s < (int)(sizeof calls / sizeof *calls); s++) {
+    step(r, s % 4, 0);
+    if (calls[s].every < 0) continue;
     const muon_metrics *m = NULL;
     int64_t count = 0;
-    OK(muon_metrics_gather(r->m->optimizer, NULL, &m, &count));
+    OK(muon_metrics_gather(r->m->optimizer, calls[s].every, NULL, &m, &count));
     double gradient[ELEMENTS];
     for (int i = 0; i < ELEMENTS; i++) gradient[i] = r->gradient[i] / 4;
     EXPECT(count == 1 && fabs(m->momentum_norm / norm(gradient) - 1) < 1e-6,
            "the momentum has norm %g", m->momentum_norm);
-    if (s == 1) {
+    if (!calls[s].recorded) {
       EXPECT(isnan(m->gradient_norm) && isnan(m->update_rms), "an unasked step was recorded");
       continue;
     }

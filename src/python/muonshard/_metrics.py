@@ -10,10 +10,10 @@ from ._engine import Engine
 _KINDS = ("gradient_norm", "update_rms", "momentum_norm")
 
 
-def gather(engine: Engine) -> dict[str, float]:
+def gather(engine: Engine, every: int) -> dict[str, float]:
     """Collective. What was not recorded is left out."""
     first, count = POINTER(abi.Metrics)(), c_int64()
-    call("metrics_gather", engine.handle, engine.stream, first, count)
+    call("metrics_gather", engine.handle, every, engine.stream, first, count)
     matrices = first[: count.value]
     stacked = {matrix.name for matrix in matrices if matrix.stack_index}
     split = {matrix.name for matrix in matrices if matrix.block}

@@ -58,7 +58,7 @@ class Reports(Planned):
                 self._lend_state(engine)
             return rebalance(engine)
 
-    def metrics(self) -> dict[str, float]:
+    def metrics(self, every: int = 1) -> dict[str, float]:
         """Collective. Returns a flat dict of figures for every matrix, for TensorBoard or W&B.
 
         Keys:
@@ -67,8 +67,12 @@ class Reports(Planned):
             momentum_norm/NAME: The norm of the momentum.
 
         NAME is the parameter's name, followed by `/3` for matrix 3 of a stack and by `/block_1` for
-        block 1 of a split. Until you first call this, only the first step is measured, so that call
-        may have only the momenta.
+        block 1 of a split. If the latest step was not measured, there are only the momenta. Until
+        you first call this, only the first step is measured.
+
+        Args:
+            every: In how many steps you will call again. Measuring takes time, so from now on only
+                each such step is measured. 0 measures none.
 
         >>> model = torch.nn.Linear(32, 64)
         >>> optimizer = muonshard.Muon(muonshard.param_groups(model))
@@ -80,8 +84,10 @@ class Reports(Planned):
         with self._lock:
             engine = self._current()
             with engine.world.together():
+                if type(every) is not int or not 0 <= every < 2**63:
+                    raise ArgumentError(f"every is {every!r}; it must be a count of steps")
                 engine.lend_momenta(self.state)
-            return metrics.gather(engine)
+            return metrics.gather(engine, every)
 
     def methods(self) -> dict[str, list[str]]:
         """Collective. Returns the methods in use: for each parameter's name, one for each block.

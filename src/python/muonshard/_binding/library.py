@@ -88,7 +88,14 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "second_moment_move": (STATUS, _HANDLE, c_int64, c_void_p),
     "delayed_rate_get": (STATUS, _HANDLE, c_char_p, POINTER(c_double)),
     "delayed_rates_set": (STATUS, _HANDLE, POINTER(c_char_p), POINTER(c_double), c_int64),
-    "metrics_gather": (STATUS, _HANDLE, c_void_p, POINTER(POINTER(abi.Metrics)), POINTER(c_int64)),
+    "metrics_gather": (
+        STATUS,
+        _HANDLE,
+        c_int64,
+        c_void_p,
+        POINTER(POINTER(abi.Metrics)),
+        POINTER(c_int64),
+    ),
     "optimizer_replan": (
         STATUS,
         _HANDLE,
