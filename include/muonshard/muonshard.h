@@ -639,7 +639,7 @@ typedef struct muon_metrics {
 
 /* Collective, between steps. Points to the figures of all the job's matrices, by name, which last
  * until the optimizer's next collective call. Recording a step takes time, so say when you will ask
- * again: from this call on, each `every`th step is recorded, or none if that is 0. Skipped steps
+ * again: recording starts with the `every`th step from now, or never if that is 0. Skipped steps
  * count too. Before the first call only the first step is recorded. `stream` orders the reading of
  * lent momenta. */
 MUON_API muon_status muon_metrics_gather(muon_optimizer *optimizer, int64_t every, void *stream,

@@ -47,7 +47,7 @@ static muon_status measure_held(const muon_recorder *r, kind k) {
 }
 
 muon_status muon_recorder_begin(muon_recorder *r) {
-  r->on = !r->stepped || (r->period.every > 0 && r->period.steps % r->period.every == 0);
+  r->on = !r->stepped || (r->period.every > 0 && r->period.steps >= r->period.every);
   if (!r->on) return MUON_OK;
   r->stepped = true;
   r->loss_scale = r->decision->loss_scale;

@@ -246,7 +246,7 @@ static void destroy_on_success(int exit_status, void *argument) {
   if (muon_world_destroy(world) == MUON_ERROR_MISMATCH) {
     fprintf(stderr,
             "muonshard: a trainer exits while another is in a collective call: %s. Every rank must "
-            "call save_checkpoint(), load_checkpoint() and step(), not only rank 0\n",
+            "make each save, load and step, not only rank 0\n",
             muon_last_error());
   }
 }

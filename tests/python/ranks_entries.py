@@ -48,7 +48,11 @@ def check_under_ddp_one_rank_copies_the_optimizer_alone_and_copies_go_on_exactly
             twin = duplicate(optimizer)
             same(twin.state_dict()["state"], optimizer.state_dict()["state"])
         dist.barrier()
-    same(trained(twin, (2, 3)), trained(optimizer, (2, 3)))
+    optimizer.consolidate_state_dict()
+    twins = twin, copy.deepcopy(optimizer)
+    expected = trained(optimizer, (2, 3))
+    for twin in twins:
+        same(trained(twin, (2, 3)), expected)
 
 
 def check_under_fsdp_the_state_is_sharded_like_the_parameters_and_read_alone():

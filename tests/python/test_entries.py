@@ -165,11 +165,25 @@ def test_a_new_optimizer_refuses_anothers_placeholder(momentum_on):
     weight = zeros(2, 2)
     old, new = bare([weight], momentum_on="owners"), bare([weight], momentum_on=momentum_on)
     step(old, gradient_a())
-    new.state[weight] = old.state[weight]
+    new.state = old.state
     with pytest.raises(ValueError, match="given a placeholder"):
         new.step()
-    old.step()
-    near(weight, -2 * update_u(), 0.02)
+    near(old.state_dict()["state"][0]["momentum_buffer"], gradient_a())
+
+
+def test_a_load_replaces_a_strange_placeholder_and_a_group_may_leave_and_return():
+    a, b = zeros(2, 2), zeros(2, 2)
+    optimizer = bare([{"params": [("a", a)]}, {"params": [("b", b)]}], momentum_on="owners")
+    step(optimizer, gradient_a(), gradient_a())
+    saved = optimizer.state_dict()
+    STRANGERS["copied"](optimizer, a, b)
+    optimizer.load_state_dict(saved)
+    same(optimizer.state_dict()["state"], saved["state"])
+    group = optimizer.param_groups.pop()
+    optimizer.step()
+    optimizer.param_groups.append(group)
+    optimizer.step()
+    near(b, -2 * update_u(), 0.02)
 
 
 def test_a_momentum_that_is_freed_or_shared_is_refused():

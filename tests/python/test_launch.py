@@ -8,6 +8,7 @@ import time
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 
 import muonshard
@@ -104,6 +105,8 @@ def test_torchrun_is_refused_only_beside_a_service(monkeypatch, variables, refus
     if refused:
         with pytest.raises(muonshard.Error, match="torchrun cannot reach service ranks"):
             muonshard.init("gloo")
+        with pytest.raises(muonshard.Error, match="torchrun cannot reach service ranks"):
+            muonshard.Muon([torch.nn.Parameter(torch.eye(2))]).step()  # a script without init()
     else:
         assert muonshard.init("gloo").trainers == 1
         dist.destroy_process_group()
@@ -139,4 +142,4 @@ def test_under_mpirun_the_rank_that_exits_says_so(tmp_path):
         f"ranks.rank or optimizer.save_checkpoint({str(tmp_path)!r})"
     )
     status, output = run(mpirun(2, 1, "-c", script), **CPU_ONLY)
-    assert status != 0 and "Every rank must call save_checkpoint()" in output, output
+    assert status != 0 and "Every rank must make each save" in output, output

@@ -77,6 +77,8 @@ def test_a_copy_of_a_clip_with_its_model_and_optimizer_goes_on_alike():
         optimizer.step()
         assert clip.clipped_heads > 0
     same(*(model.state_dict() for model, *_ in runs))
+    copy.copy(clip)
+    assert optimizer._follower is clip
 
 
 def test_latent_attention_takes_the_factors_of_kimi_k2(device):

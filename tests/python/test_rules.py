@@ -16,7 +16,8 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import muonshard
-from support import JORDAN, bare, near, noise, same, step, zeros
+from muonshard.integrations._last_step import apply_delayed_update
+from support import JORDAN, bare, gradient_a, near, noise, same, step, update_u, zeros
 
 pytestmark = [
     pytest.mark.usefixtures("device"),
@@ -188,8 +189,10 @@ def test_metrics_have_each_expert_and_block():
 
 
 def test_only_the_steps_that_will_be_logged_are_measured():
-    optimizer = bare([("w", zeros(4, 6))])
+    optimizer = bare([("w", zeros(4, 6))], momentum_on="owners")
     for index in range(10):
+        if index == 8:
+            optimizer.state.clear()  # which makes this step try twice
         # A skipped step counts, as it does in the caller's loop.
         step(optimizer, noise(index, 4, 6) * (torch.inf if index == 4 else 1))
         if index % 3 == 0:
@@ -200,6 +203,17 @@ def test_only_the_steps_that_will_be_logged_are_measured():
     for bad in (-1, 2.5, "10", 2**64):
         with pytest.raises(muonshard.ArgumentError, match="must be a count of steps"):
             optimizer.metrics(every=bad)
+
+
+def test_the_last_delayed_update_keeps_its_rate_through_a_new_plan():
+    weight = zeros(2, 2)
+    optimizer = bare([weight], delay=True, delay_after=0)
+    step(optimizer, gradient_a())
+    optimizer.param_groups[0]["lr"] = 0.0  # as a scheduler leaves it
+    optimizer.add_param_group({"params": [zeros(2, 2)]})
+    optimizer.state_dict()
+    assert apply_delayed_update(optimizer)
+    near(weight, -update_u())
 
 
 @pytest.mark.parametrize("change", [torch.Tensor.float, lambda update: 0.9 * update])

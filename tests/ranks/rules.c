@@ -241,7 +241,8 @@ static void metrics_describe_the_latest_recorded_step(const test_rig *rig) {
   const struct {
     int64_t every;
     bool recorded;
-  } calls[] = {{-1}, {1, false}, {2, true}, {2, false}, {-1}, {0, true}, {1, false}, {1, true}};
+  } calls[] = {{-1}, {1, false}, {2, true},  {2, false}, {-1},
+               {-1}, {0, true},  {1, false}, {1, true}};
   for (int s = 0; s < (int)(sizeof calls / sizeof *calls); s++) {
     step(r, s % 4, 0);
     if (calls[s].every < 0) continue;

@@ -379,7 +379,7 @@ class Engine:
         self.progress.show(call("progress_get", self.handle))
 
     def latest_lrs(self) -> list[float]:
-        """Each group's rate in the latest step, or 0 before the first."""
+        """Each group's rate in the latest step."""
         return [group.lr for group in self._groups]
 
     def collect(self, groups: list[Group]) -> bool:

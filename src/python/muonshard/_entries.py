@@ -63,20 +63,20 @@ def without_placeholders(entry: Mapping[Any, Any]) -> dict[Any, Any]:
 def restore_placeholders(
     state: State, params: Mapping[str, torch.Tensor], own: Mapping[str, object]
 ) -> ArgumentError | None:
-    """Undoes each assignment of a placeholder that is not the `own` one, and returns the error."""
+    """Returns an error if a placeholder is not the `own` one, which it puts back if it can."""
     refused = []
     for name, param in params.items():
         entry, mine = state.get(param, {}), own.get(name)
         if keys := [k for k, v in entry.items() if isinstance(v, Placeholder) and v is not mine]:
             refused.append(name)
-            # A new dict, since this one may belong to another parameter too.
-            state[param] = entry | dict.fromkeys(keys, mine)
+            if mine:  # in a new dict, since this one may belong to another parameter too
+                state[param] = entry | dict.fromkeys(keys, mine)
     if not refused:
         return None
     return ArgumentError(
         f"the state of {refused[0]} was given a placeholder that is a copy, or another parameter's "
-        "or optimizer's. It holds no value, so the assignment is undone. Assign tensors from "
-        "state_dict(), or use load_state_dict()"
+        "or optimizer's, and holds no value. Assign tensors from state_dict(), or use "
+        "load_state_dict()"
     )
 
 

@@ -59,6 +59,8 @@ def _beside_other_programs() -> bool:
 
 def _refuse_services_beside_torchrun() -> None:
     """The workers of torchrun are not ranks of MPI, so they would train without the service."""
+    if not dist.is_torchelastic_launched():
+        return
     if "MUONSHARD_SERVICES" in os.environ:
         beside = os.environ["MUONSHARD_SERVICES"] != "0"
     else:
@@ -78,6 +80,7 @@ def world_of(process_group: dist.ProcessGroup | None) -> World:
     group = group_of(process_group)
     if group is not None and group in _worlds:
         return _worlds[group]
+    _refuse_services_beside_torchrun()
     if _joined is None and group is None and _beside_other_programs():
         raise Error("other programs were started beside this one: call muonshard.init() first")
     if group is None or group.size() == 1:
@@ -214,8 +217,7 @@ def init(backend: str | None = None, *, timeout: float | None = None) -> Ranks:
         raise Error("muonshard.init() replaces init_process_group(), which was already called")
     backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
     timeout_ms = timeout_ms_of(timeout)
-    if dist.is_torchelastic_launched():
-        _refuse_services_beside_torchrun()
+    _refuse_services_beside_torchrun()
     if _launched_without_mpi():
         _default_to_slurm_ranks()
     else:

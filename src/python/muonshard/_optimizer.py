@@ -276,13 +276,16 @@ class Muon(Stepper, Reports, StateDicts, Checkpoints):
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("defaults", "param_groups", "_settings", "_process_group")
-        saved = None if self._is_fresh() and not self.state else self._collect_state()
-        values = {name: getattr(self, name) for name in kept} | {"saved": saved}
-        if saved is not None and self._consolidated is None and self._state_is_local():
-            stateful = [param for *_, param in self._members() if param in self._stateful]
-            progress = self._progress()
-            values["local"] = stateful, (progress.steps, progress.seed)
-        return values
+        values = {name: getattr(self, name) for name in kept}
+        if self._is_fresh() and not self.state:
+            return values | {"saved": None}
+        if not self._state_is_local():
+            return values | {"saved": self._collect_state()}
+        # All ranks must copy in one way, also if one of them has a consolidated state.
+        with self._between_steps():
+            saved, progress = self._stage(self._read_local()), self._progress()
+        stateful = [param for *_, param in self._members() if param in self._stateful]
+        return values | {"saved": saved, "local": (stateful, (progress.steps, progress.seed))}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         values = dict(values)

@@ -67,6 +67,7 @@ class Planned(torch.optim.Optimizer):
         self._consolidated: dict[str, Any] | None = None  # what state_dict() gives until a step
         self._has_work = True  # the first step is more than a request for the state
         self._lacks_spectra = False  # the latest load had no singular values
+        self._latest_lrs: list[float] = []  # with the delay, of the latest step since a load
         self._follower: Follower | None = None
         self._copied_progress: abi.Progress | None = None  # a copy's, until its first plan
 
@@ -199,6 +200,9 @@ class Planned(torch.optim.Optimizer):
         for param in replaced:
             del self.state[param]
         self._stateful = set(new.params)
+        for param in set(old.params if old else ()) - self._stateful:
+            if param in self.state:  # what its owners kept is gone
+                self.state[param] = entries.without_placeholders(self.state[param])
         # With no entry at all, torch.distributed.checkpoint would step on a frozen stage alone.
         for group in self.param_groups:
             for param in group["params"]:
@@ -250,6 +254,7 @@ class Planned(torch.optim.Optimizer):
         whole until the load has succeeded.
         """
         world, old = self._joined(), self._engine
+        self._restore_placeholders()  # no error, since the load replaces what they stand for
         groups_before = [dict(group) for group in self.param_groups]
         structures = ([options.structure_of(g) for g in gs] for gs in (groups, self.param_groups))
         if world.agree(None, not equal(*structures) or not stateful <= self._stateful):
@@ -276,7 +281,7 @@ class Planned(torch.optim.Optimizer):
             if unused is not None and unused is not old:
                 unused.drop()
             raise
-        self._consolidated, self._lacks_spectra = None, False
+        self._consolidated, self._lacks_spectra, self._latest_lrs = None, False, []
         if self._follower:
             self._follower._forget()
         engine.show_progress()

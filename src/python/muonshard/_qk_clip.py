@@ -215,7 +215,8 @@ class QKClip:
         vars(self).update(values)
         if self._recompute:
             _logits.watch_transformers()
-        if follows:  # a copy of an optimizer alone has no clip
+        # A copied optimizer has no clip yet. After a shallow copy, the original stays attached.
+        if follows and self._optimizer._follower is None:
             self._optimizer._follower = self
 
     @property

@@ -13,17 +13,10 @@ from ._slot import Slot
 
 ADVICE = (
     "If ranks hold different tensors under one name, as with hand-made expert or pipeline "
-    "parallelism, declare them in layouts= as muonshard.Local() or muonshard.Sharded(group)"
+    "parallelism, declare them in layouts= as muonshard.Local() or muonshard.Sharded(group). "
+    "If they are replicas, wrap the model in DDP and run the last backward pass outside no_sync(), "
+    'or pass gradients="partial"'
 )
-
-
-def in_pytorch_terms(error: Error) -> str:
-    """A C caller declares its gradients reduced. In PyTorch that is the default, and DDP's job."""
-    return str(error).replace(
-        ", though they are declared reduced; average them first, or declare them partial",
-        ". Wrap the model in DDP and run the last backward pass outside no_sync(), or pass "
-        'gradients="partial"',
-    )
 
 
 def require_declaration(slot: Slot, group: Group) -> None:

@@ -71,8 +71,8 @@ class Reports(Planned):
         you first call this, only the first step is measured.
 
         Args:
-            every: In how many steps you will call again. Measuring takes time, so from now on only
-                each such step is measured. 0 measures none.
+            every: In how many steps you will call again. Measuring takes time, so the steps before
+                that one are not measured. 0 measures none.
 
         >>> model = torch.nn.Linear(32, 64)
         >>> optimizer = muonshard.Muon(muonshard.param_groups(model))

@@ -24,7 +24,7 @@ from ._binding.library import ArgumentError, Error
 from ._engine import Engine
 from ._launch import group_of
 from ._planned import Planned
-from ._replicas import ADVICE, in_pytorch_terms
+from ._replicas import ADVICE
 
 _MOST_SKIPS = 10
 
@@ -64,6 +64,8 @@ class Stepper(Planned, Joinable, scaler.Scaled):
         if verdict.skipped:
             return None if self._catch_up(engine, failure, fits) else verdict
         engine.show_progress()
+        if self._settings.delay:
+            self._latest_lrs = engine.latest_lrs()
         return verdict
 
     def _advice(self) -> str:
@@ -145,7 +147,7 @@ class Stepper(Planned, Joinable, scaler.Scaled):
                 verdict = self._take_step(loss_scale, bool(overflow))
         except Error as error:
             if error.status == "mismatch":
-                error.args = (f"{in_pytorch_terms(error)}. {self._advice()}",)
+                error.args = (f"{error}. {self._advice()}",)
             raise
         self.skipped, self.grad_norm = verdict.skipped, verdict.grad_norm
         if self._follower and verdict.skipped:

@@ -186,6 +186,23 @@ def check_fsdp2_and_expert_parallelism_step_as_a_whole_model_and_resume():
         same(trained("delay", "fsdp", resume=True, delay=True, delay_after=0), delayed)
 
 
+def check_a_run_that_is_extended_applies_the_delayed_update_at_each_end():
+    with on_cpu():
+        from muonshard.integrations.torchtitan import MuonContainer
+
+        model, saved = torch.nn.Linear(8, 8, bias=False), None
+        for steps in (2, 4):
+            config = MuonContainer.Config(muon={"delay": True, "delay_after": 0}, steps=steps)
+            container = config.build(model_parts=[model])
+            if saved:
+                container.load_state_dict(saved)
+            for waits in (True, False):
+                model.weight.grad = noise(steps, 8, 8)
+                container.step()
+                saved = container.state_dict()
+                assert bool(saved["state.weight.delayed"]) == waits
+
+
 def check_the_page_trains_under_fsdp2():
     with on_cpu():
         from torchtitan.components.optim import Optim

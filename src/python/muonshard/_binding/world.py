@@ -7,7 +7,6 @@ uses it too: to make an error on one rank an error on all, and to move objects f
 import ctypes
 import os
 import pickle
-import re
 import time
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -26,8 +25,6 @@ Key = TypeVar("Key", bound=Hashable)
 _DEFAULT_TIMEOUT_MS = 30 * 60 * 1000
 _MESSAGE_BYTES = 2048
 _POLL_SECONDS = 0.002
-# How the library words a mismatch of calls, unlike one of parameters or of a save.
-_CALLS_DIFFER = re.compile(r", but rank \d+ called |ranks pass different sizes")
 
 
 def timeout_ms_of(seconds: float | None) -> int:
@@ -39,6 +36,11 @@ def timeout_ms_of(seconds: float | None) -> int:
     if not text.strip().isdecimal() or int(text) == 0:
         raise error_of(f"MUONSHARD_TIMEOUT_MS is {text!r}; it must be positive", "argument")
     return int(text)
+
+
+def _advise(error: Error) -> None:
+    if advice := wait_advice.get():
+        error.args = (f"{error}. {advice}",)
 
 
 def _await_all(store: dist.Store, number: int, group: dist.ProcessGroup, timeout_ms: int) -> None:
@@ -182,7 +184,10 @@ class World:
                 call("world_allgather", self.handle, mine, len(mine), everything)
                 break
             except Error as error:
-                if error.status != "mismatch" or not self.settle_mismatch(leaving=False):
+                if error.status != "mismatch":
+                    raise
+                if not self.settle_mismatch(leaving=False):
+                    _advise(error)  # here, a mismatch can only mean that ranks are in other calls
                     raise
         raw = everything.raw
         return [raw[at : at + len(mine)] for at in range(0, len(raw), len(mine))]
@@ -222,8 +227,8 @@ class World:
         try:
             yield
         except Error as error:
-            if error.status in ("timeout", "transport") or _CALLS_DIFFER.search(str(error)):
-                error.args = (f"{error}. {advice}",)
+            if error.status in ("timeout", "transport"):
+                _advise(error)
             raise
         finally:
             wait_advice.reset(token)

@@ -14,13 +14,13 @@ def _an_update_waits(engine: Engine) -> bool:
     return b"\1" in engine.world.allgather(bytes([own]))
 
 
-def apply_delayed_update(optimizer: torch.optim.Optimizer, *models: nn.Module) -> None:
-    """Collective. It takes no step if no update waits."""
+def apply_delayed_update(optimizer: torch.optim.Optimizer, *models: nn.Module) -> bool:
+    """Collective. If no update waits, it takes no step and returns False."""
     if not (isinstance(optimizer, Muon) and optimizer._settings.delay):
-        return
+        return False
     engine = optimizer._engine
     if engine is None or not _an_update_waits(engine):
-        return
+        return False
     for module in nn.ModuleList(models).modules():
         if isinstance(module, FSDPModule):
             module.reshard()  # an evaluation leaves whole copies, which the step would not reach
@@ -28,11 +28,12 @@ def apply_delayed_update(optimizer: torch.optim.Optimizer, *models: nn.Module) -
     groups, grad_norm = optimizer.param_groups, optimizer.grad_norm
     scheduled = [group["lr"] for group in groups]
     # The update belongs to the latest step. A scheduler has moved on since, usually to a rate of 0.
-    for group, lr in zip(groups, engine.latest_lrs(), strict=False):
-        group["lr"] = lr or group["lr"]
+    for group, lr in zip(groups, optimizer._latest_lrs, strict=False):
+        group["lr"] = lr
     try:
         optimizer.step()
     finally:
         optimizer.grad_norm = grad_norm
         for group, lr in zip(groups, scheduled, strict=True):
             group["lr"] = lr
+    return True

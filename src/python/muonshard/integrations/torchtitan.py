@@ -86,9 +86,15 @@ class MuonContainer(OptimizersContainer):  # type: ignore[misc]
         """Collective. torchtitan's last checkpoint and validation follow the last one."""
         self.muon.step(closure)
         engine = self.muon._engine
-        # The library's count is part of a checkpoint, so it is right after a resume.
-        if engine and self._steps and call("progress_get", engine.handle).steps == self._steps:
-            apply_delayed_update(self.muon, *self.model_parts)
+        if not engine or not self._steps:
+            return
+        # The library's count is part of a checkpoint, so it goes on after a resume.
+        progress = call("progress_get", engine.handle)
+        if progress.steps >= self._steps and apply_delayed_update(self.muon, *self.model_parts):
+            # That was no step of torchtitan's, and the run may be extended from its checkpoint.
+            engine = self.muon._current()
+            call("progress_set", engine.handle, progress)
+            engine.show_progress()
 
     def state_dict(self) -> dict[str, Any]:
         """Collective. With torchtitan's keys: `state.NAME.KEY` and `param_groups.NAME.KEY`."""
