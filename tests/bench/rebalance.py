@@ -61,7 +61,10 @@ def compare(rank, gradient):
 
 
 def main():
-    rank = muonshard.init("gloo").rank
+    ranks = muonshard.init("gloo")
+    if ranks.trainers != 2:
+        sys.exit(f"This needs two ranks:\n{__doc__}")
+    rank = ranks.rank
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
     torch.set_num_threads(1)
     gradient = torch.randn(SHAPE, generator=torch.Generator().manual_seed(0))
