@@ -38,7 +38,7 @@ SUITES = {
             "floor 2.3e-5": {"floor": 2.3e-5, "tolerance": 0.01},
             "NorMuon": {"normalize": "rows"},
             "cautious decay": {"cautious": True},
-            "hyperball": {"hyperball": True, "lr": 0.01},
+            "hyperball": {"hyperball": True},
             "bf16 momentum": {"momentum_dtype": "bfloat16"},
         },
         [],
@@ -105,8 +105,12 @@ def train_mixtral(options, seed, steps):
         return curve, np.mean([loss_on(batch_at(held_out, index)).item() for index in range(16)])
 
 
-# The trainer, its steps, Muon's rate and AdamW's. docs/training.md says how they were chosen.
-MODELS = {"c": (train_c, 300, 0.005, 0.0025), "mixtral": (train_mixtral, 300, 0.005, 0.00125)}
+# The trainer, its steps, and the rates of Muon, AdamW and hyperball. docs/training.md says how they
+# were chosen.
+MODELS = {
+    "c": (train_c, 300, 0.005, 0.0025, 0.01),
+    "mixtral": (train_mixtral, 300, 0.005, 0.00125, 0.08),
+}
 
 
 def plot(results, path):
@@ -135,13 +139,13 @@ def main():
     parser.add_argument("--plot", type=Path, help="where to draw the curves")
     parser.add_argument("--steps", type=int, help="fewer, for a trial")
     args = parser.parse_args()
-    train, steps, muon_lr, adamw_lr = MODELS[args.model]
+    train, steps, muon_lr, adamw_lr, hyperball_lr = MODELS[args.model]
     steps = args.steps or steps
     seeds, rows, judged = SUITES[args.suite]
     results, above, first = {}, {}, next(iter(rows))
     print(f"| Optimizer | {' | '.join(f'Seed {s}' for s in seeds)} | Mean | Above {first} |")
     for name, options in rows.items():
-        lr = adamw_lr if options is ADAMW else muon_lr
+        lr = adamw_lr if options is ADAMW else hyperball_lr if "hyperball" in options else muon_lr
         results[name] = [train({"lr": lr} | options, seed, steps) for seed in seeds]
         losses = np.array([loss for _, loss in results[name]])
         gaps = losses - [loss for _, loss in results[first]]
@@ -150,9 +154,9 @@ def main():
         print(f"| {name} | {cells} | {above[name]:+.3f} ± {error:.3f} |", flush=True)
     if args.plot:
         plot(results, args.plot)
-    missed = [name for name in judged if not above[name] <= MOST_ABOVE]
-    print(f"more than {MOST_ABOVE} above {first}: {', '.join(missed) or 'none'}")
-    return bool(missed)
+    behind = [name for name in rows if not above[name] <= MOST_ABOVE]
+    print(f"more than {MOST_ABOVE} above {first}: {', '.join(behind) or 'none'}")
+    return any(name in behind for name in judged)
 
 
 if __name__ == "__main__":
